@@ -1,0 +1,1 @@
+"""What watches workers from beside them, one process per node."""

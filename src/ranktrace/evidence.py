@@ -1,0 +1,16 @@
+"""One run's evidence, as `publish` receives it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from ranktrace.findings import Finding
+from ranktrace.store import Tables
+
+
+@dataclass(frozen=True)
+class RunEvidence:
+    run: str
+    debug_config: str | None  # None for files given to `analyze`
+    tables: Tables
+    findings: list[Finding]

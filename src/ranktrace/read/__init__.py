@@ -1,0 +1,63 @@
+"""One module per format: a file in, typed tables out.
+
+A format's module has `KIND`, `recognizes(source)`, which judges by content, and
+`read(source, out)`, which writes to a `TableWriter` and returns an `Outcome`.
+"""
+
+from __future__ import annotations
+
+from importlib import import_module
+from importlib.util import find_spec
+
+from ranktrace.errors import UnreadableError
+from ranktrace.read.source import Outcome, Source
+from ranktrace.store import TableWriter
+
+# Tried in order. Logs come last: any text can turn out to hold NCCL lines far from its start.
+_FORMATS = (
+    "records",
+    "flight_recorder",
+    "nsys_report",
+    "nsys_sqlite",
+    "kineto",
+    "nccl_tests_json",
+    "nsys_stats",
+    "stacks",
+    "log",
+)
+
+
+def read_source(source: Source, out: TableWriter) -> Outcome:
+    """Never raises for a bad file: the files beside it are still to be read."""
+    kind = "unknown"
+    try:
+        with source.path.open("rb"):
+            pass
+    except OSError as error:
+        return Outcome(kind, "failed", error.strerror)
+    try:
+        for name in _FORMATS:
+            if find_spec(f"{__name__}.{name}") is None:  # TEMPORARY
+                continue
+            reader = import_module(f"{__name__}.{name}")
+            if reader.recognizes(source):
+                kind = reader.KIND
+                return _with_damage(reader.read(source, out), source)
+    except UnreadableError as error:
+        return Outcome(kind, "failed", "; ".join(filter(None, [str(error), source.damage])))
+    except OSError:
+        raise  # Our own disk is at fault, not the file.
+    except Exception as error:
+        return Outcome(kind, "failed", f"not understood ({type(error).__name__}: {error})"[:500])
+    detail = "not a format that ranktrace reads" if source.head else "empty"
+    return _with_damage(Outcome(kind, "skipped", detail), source)
+
+
+def _with_damage(outcome: Outcome, source: Source) -> Outcome:
+    if source.damage is None:
+        return outcome
+    if outcome.status in ("skipped", "failed"):
+        return Outcome(outcome.kind, "failed", source.damage)
+    return Outcome(
+        outcome.kind, "partial", "; ".join(filter(None, [source.damage, outcome.detail]))
+    )

@@ -1,0 +1,47 @@
+"""PyTorch's Flight Recorder."""
+
+from ranktrace.tables.schema import BOOL, FILE, FLOAT, FRAME, HOST, INT, TEXT, WORD, Table
+
+# As read it holds every dump; once aligned, one dump per rank.
+FLIGHT_RECORDER_SUMMARY = Table(
+    "flight_recorder_summary",
+    {
+        "rank": INT,
+        "record_id": INT,
+        "process_group": TEXT,  # the group's name
+        "collective_seq_id": INT,
+        "p2p_seq_id": INT,
+        "profiling_name": TEXT,
+        "input_sizes": WORD,  # JSON
+        "output_sizes": WORD,
+        "state": WORD,
+        "duration_ms": FLOAT,
+        "op": WORD,
+        "dtype": WORD,
+        "numel_in": INT,
+        "numel_out": INT,
+        "is_p2p": BOOL,
+        "peer": INT,
+        "retired": BOOL,
+        "created_ns": INT,
+        "call_site": FRAME,  # the innermost frame outside torch
+        "file": FILE,
+    },
+)
+
+# One row per dump, also for a dump without entries.
+FLIGHT_DUMPS = Table(
+    "flight_dumps",
+    {
+        "rank": INT,
+        "host": HOST,
+        # exit, stop, exception, sigterm, stall, deadline or peer_failed; empty if torch wrote it
+        "trigger": WORD,
+        "time_ns": INT,
+        "schema_version": TEXT,
+        "entries": INT,
+        "first_record_id": INT,
+        "used": BOOL,
+        "file": FILE,
+    },
+)

@@ -1,0 +1,53 @@
+import json
+import subprocess
+import sys
+from functools import cache
+
+import pytest
+from hypothesis import HealthCheck, settings
+from support.needs import CORPUS, missing
+
+from ranktrace.programs import find_nsys
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=40,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@cache
+def gpu_count():
+    code = "import torch; print(torch.cuda.device_count())"
+    return int(subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stdout)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not gpu_count():
+        pytest.skip("this machine has no GPU")
+
+
+@pytest.fixture(scope="session")
+def corpus():
+    if not CORPUS.is_dir():
+        missing("the corpus of real GPU jobs' files is absent: set RANKTRACE_CORPUS")
+    return CORPUS
+
+
+@pytest.fixture(scope="session")
+def expected(corpus):
+    """The corpus's right answers, by path."""
+    answers = {}
+    for name in ("expected-nccl.json", "expected-traces.json"):
+        answers.update(json.loads((corpus / name).read_text()))
+    del answers["_definitions"]
+    return answers
+
+
+@pytest.fixture(scope="session")
+def nsys():
+    return find_nsys() or missing("nsys is not installed")

@@ -1,0 +1,18 @@
+"""Small stores of tables for tests."""
+
+from ranktrace.store import Tables, TableWriter
+
+
+def make_tables(folder, **rows_by_table):
+    with TableWriter(folder) as out:
+        for table, rows in rows_by_table.items():
+            out.write_rows(table, rows)
+    return Tables(folder)
+
+
+def read_files(folder, *paths):
+    """Read files or folders as `analyze` does, before any aligning."""
+    from ranktrace.read.inputs import read_inputs
+
+    read_inputs(paths, folder)
+    return Tables(folder)
