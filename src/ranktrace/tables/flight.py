@@ -1,6 +1,17 @@
 """PyTorch's Flight Recorder."""
 
-from ranktrace.tables.schema import BOOL, FILE, FLOAT, FRAME, HOST, INT, TEXT, WORD, Table
+from ranktrace.tables.schema import (
+    BOOL,
+    FILE,
+    FLOAT,
+    FRAME,
+    HOST,
+    INT,
+    PRIVATE_INT,
+    TEXT,
+    WORD,
+    Table,
+)
 
 # As read it holds every dump; once aligned, one dump per rank.
 FLIGHT_RECORDER_SUMMARY = Table(
@@ -25,6 +36,8 @@ FLIGHT_RECORDER_SUMMARY = Table(
         "retired": BOOL,
         "created_ns": INT,
         "call_site": FRAME,  # the innermost frame outside torch
+        "pending": BOOL,  # not finished when dumped; `state` alone does not tell
+        "timeout_ms": INT,
         "file": FILE,
     },
 )
@@ -41,7 +54,27 @@ FLIGHT_DUMPS = Table(
         "schema_version": TEXT,
         "entries": INT,
         "first_record_id": INT,
+        "last_record_id": INT,
+        "pending": INT,  # entries that had not finished
+        "backend": TEXT,  # Gloo has a buffer of its own
+        "whole": BOOL,  # a dump that is cut short lacks its newest entries
+        "latest_ns": INT,  # the latest time in it: the dump is no older
+        "modified_ns": PRIVATE_INT,  # the file's time: the dump is no newer
         "used": BOOL,
+        "file": FILE,
+    },
+)
+
+# torch's `pg_status`, per dump and group. Sends and receives move these counters too.
+FLIGHT_GROUP_STATUS = Table(
+    "flight_group_status",
+    {
+        "rank": INT,
+        "pg_id": INT,  # counts the groups of one process: not equal across ranks
+        "group": TEXT,
+        "last_enqueued": INT,
+        "last_started": INT,
+        "last_completed": INT,
         "file": FILE,
     },
 )

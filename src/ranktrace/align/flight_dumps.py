@@ -1,0 +1,96 @@
+"""Choosing one Flight Recorder dump per rank and buffer among those that a job left."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import Any
+
+import polars as pl
+
+from ranktrace.store import Tables, TableWriter
+
+_Dump = dict[str, Any]
+
+_FAILED = ("hang", "crash")
+_SNAPSHOTS = ("stall", "deadline")
+_ENDED_WELL = ("exit", "stop")
+# The dumps of one snapshot are this close, clock offsets included.
+_SNAPSHOT_NS = 15 * 10**9
+_CONFLICTS_NAMED = 3
+
+
+def choose_dumps(tables: Tables, out: TableWriter) -> None:
+    dumps = tables.get("flight_dumps")
+    buffers: dict[tuple[int, bool], list[_Dump]] = defaultdict(list)
+    for dump in dumps.drop_nulls("rank").sort("time_ns", maintain_order=True).to_dicts():
+        buffers[dump["rank"], dump["backend"] == "gloo"].append(dump)
+    if all(len(found) == 1 for found in buffers.values()):
+        return
+    histories = [[d for d in found if d["whole"]] or found for found in buffers.values()]
+    if _failed(tables, histories):
+        anchor = _blocked_snapshot(histories)
+        chosen = [_while_blocked(history, anchor) for history in histories]
+    else:
+        chosen = [_last(history) for history in histories]
+    used = pl.col("file").is_in([dump["file"] for dump in chosen])
+    for table in ("flight_recorder_summary", "flight_group_status"):
+        out.replace(table, tables.scan(table).filter(used))
+    out.replace("flight_dumps", dumps.with_columns(used=used))
+    if detail := _conflicts(histories):
+        out.write_rows(
+            "checks", [{"check": "one_dump_per_rank", "status": "fail", "detail": detail}]
+        )
+
+
+def _failed(tables: Tables, histories: list[list[_Dump]]) -> bool:
+    if statuses := tables.get("runs")["status"].drop_nulls().to_list():
+        return statuses[-1] in _FAILED
+    ended_well = {h[0]["rank"] for h in histories if h[-1]["trigger"] in _ENDED_WELL}
+    return any(history[0]["rank"] not in ended_well for history in histories)
+
+
+def _progress(dump: _Dump) -> int:
+    return -1 if dump["last_record_id"] is None else int(dump["last_record_id"])
+
+
+def _last(history: list[_Dump]) -> _Dump:
+    return max(reversed(history), key=lambda dump: dump["time_ns"] or dump["latest_ns"] or 0)
+
+
+def _blocked_snapshot(histories: list[list[_Dump]]) -> _Dump | None:
+    """The latest snapshot that caught a rank in a call which it never got past."""
+    blocked = [
+        dump
+        for history in histories
+        for dump in history
+        if dump["trigger"] in _SNAPSHOTS
+        and dump["pending"]
+        and _progress(dump) == _progress(_last(history))
+    ]
+    return _last(blocked) if blocked else None
+
+
+def _while_blocked(history: list[_Dump], anchor: _Dump | None) -> _Dump:
+    """Gloo retires a call that failed, so a later dump of the same position looks healthy."""
+    if anchor and anchor["time_ns"]:
+        moment = anchor["time_ns"]
+        same = [d for d in history if d["trigger"] == anchor["trigger"] and d["time_ns"]]
+        nearest = min(same, key=lambda dump: abs(dump["time_ns"] - moment), default=None)
+        if nearest and abs(nearest["time_ns"] - moment) < _SNAPSHOT_NS:
+            return nearest
+    last = _last(history)
+    return _last([d for d in history if d["pending"] and _progress(d) == _progress(last)] or [last])
+
+
+def _conflicts(histories: list[list[_Dump]]) -> str | None:
+    """Our dumps say when they were taken. Two without that may be of two jobs."""
+    foreign = ([dump for dump in history if dump["time_ns"] is None] for history in histories)
+    clashes = [found for found in foreign if len(found) > 1]
+    if not clashes:
+        return None
+    named = ", ".join(str(found[0]["rank"]) for found in clashes[:_CONFLICTS_NAMED])
+    more = f" and {len(clashes) - _CONFLICTS_NAMED} more" if len(clashes) > _CONFLICTS_NAMED else ""
+    return (
+        f"Several Flight Recorder files claim rank {named}{more}. One of each was used, marked in "
+        "flight_dumps. Analyse one job, and one round of dumps, at a time."
+    )

@@ -1,0 +1,208 @@
+"""A dump's entries as columns of `flight_recorder_summary`.
+
+A job repeats a few calls thousands of times, so a call is described once and then gathered.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Mapping
+from functools import lru_cache
+from itertools import chain, repeat
+from typing import Annotated, Any
+
+import msgspec
+import polars as pl
+
+from ranktrace.errors import UnreadableError
+from ranktrace.frames import describe_frame, is_user_file
+from ranktrace.ops import POINT_TO_POINT, canonical_dtype, canonical_op
+from ranktrace.read.flight_recorder.groups import LONGEST_NAME, Group, short
+from ranktrace.tables.flight import FLIGHT_RECORDER_SUMMARY
+
+_PEER = re.compile(r"\d+ *(?:->|<-) *(\d{1,9})")
+_FRAMES_SEARCHED = 128
+_SCHEMA = FLIGHT_RECORDER_SUMMARY.schema
+_CALL_COLUMNS = (
+    "process_group",
+    "profiling_name",
+    "input_sizes",
+    "output_sizes",
+    "op",
+    "dtype",
+    "numel_in",
+    "numel_out",
+    "is_p2p",
+    "peer",
+    "timeout_ms",
+)
+
+_Shapes = tuple[Annotated[tuple[int, ...], msgspec.Meta(max_length=64)], ...]
+
+
+class _Call(msgspec.Struct, frozen=True, gc=False):
+    """The fields of an entry that are the same each time the program comes by."""
+
+    profiling_name: str
+    pg_id: int | None = None
+    process_group: tuple[str, str] | str | None = None
+    input_sizes: _Shapes | None = None
+    output_sizes: _Shapes | None = None
+    input_dtypes: tuple[str, ...] = ()
+    output_dtypes: tuple[str, ...] = ()
+    is_p2p: bool | None = None
+    timeout_ms: int | None = None
+
+    @property
+    def group(self) -> str | None:
+        if self.process_group is None:  # before torch 2.4
+            return short(self.pg_id)
+        named = self.process_group
+        return short(named if isinstance(named, str) else named[0])
+
+
+class Entries:
+    """`budget` bounds how many values the lists that entries share may expand to."""
+
+    def __init__(self, entries: list[dict[str, Any]], budget: int) -> None:
+        self._entries = entries
+        self._check_expansion(budget)
+        numbers: dict[_Call, int] = {}
+        calls = msgspec.convert(entries, list[_Call])
+        self._call_numbers = [numbers.setdefault(call, len(numbers)) for call in calls]
+        self._calls = list(numbers)
+
+    def _values(self, key: str) -> list[Any]:
+        return list(map(dict.get, self._entries, repeat(key)))
+
+    def _check_expansion(self, budget: int) -> None:
+        for key in ("input_sizes", "output_sizes", "input_dtypes", "output_dtypes"):
+            lists = list(filter(None, self._values(key)))
+            total = sum(map(len, lists))
+            if total <= budget and key.endswith("sizes"):
+                total += sum(map(len, chain.from_iterable(lists)))
+            if total > budget:
+                raise UnreadableError(f"its {key} are longer than a file of its size can hold")
+
+    @property
+    def backend(self) -> str | None:
+        prefix, colon, _ = self._calls[0].profiling_name.partition(":") if self._calls else "   "
+        return short(prefix) if colon == ":" else None
+
+    @property
+    def group_names(self) -> dict[int, str]:
+        return {
+            call.pg_id: name
+            for call in self._calls
+            if call.pg_id is not None and (name := call.group)
+        }
+
+    @property
+    def latest_ns(self) -> int | None:
+        keys = ("time_created_ns", "time_discovered_started_ns", "time_discovered_completed_ns")
+        return max(max(filter(None, self._values(key)), default=0) for key in keys) or None
+
+    def frame(self, groups: Mapping[str, Group]) -> pl.DataFrame:
+        described = zip(*(_describe(call, groups) for call in self._calls), strict=True)
+        calls = pl.DataFrame(
+            [
+                pl.Series(name, values, _SCHEMA[name])
+                for name, values in zip(_CALL_COLUMNS, described, strict=True)
+            ]
+        )
+        newest = self._entries[-1]
+        columns = {
+            "record_id": self._values("record_id"),
+            "collective_seq_id": self._values(
+                "seq_id" if "seq_id" in newest else "collective_seq_id"
+            ),
+            "p2p_seq_id": self._values("p2p_seq_id"),
+            "state": self._values("state"),
+            "duration_ms": self._values("duration_ms"),
+            "retired": self._values("retired"),
+            "created_ns": self._values("time_created_ns"),
+            "call_site": self._call_sites(),
+        }
+        if "time_created_us" in newest:
+            columns["created_ns"] = [int(us) * 1000 for us in self._values("time_created_us")]
+        if not {"scheduled", "started", "completed", None}.issuperset(columns["state"]):
+            columns["state"] = [_known_state(state) for state in columns["state"]]
+        columns["pending"] = self._pending(columns)
+        own = [pl.Series(name, values, _SCHEMA[name]) for name, values in columns.items()]
+        return calls[pl.Series(self._call_numbers, dtype=pl.UInt32)].hstack(own)
+
+    def _call_sites(self) -> list[str | None]:
+        return [_call_site(frames) if frames else None for frames in self._values("frames")]
+
+    def _pending(self, columns: Mapping[str, list[Any]]) -> list[bool]:
+        states = columns["state"]
+        if self.backend == "gloo":
+            # Gloo never updates the state.
+            return [
+                not retired and state != "completed"
+                for retired, state in zip(columns["retired"], states, strict=True)
+            ]
+        pending = [state != "completed" for state in states]
+        if any(call.profiling_name.endswith(":coalesced") for call in self._calls):
+            self._settle_batches(pending, columns)
+        return pending
+
+    def _settle_batches(self, pending: list[bool], columns: Mapping[str, list[Any]]) -> None:
+        """The members of a batch stay `scheduled`: only the entry that closes it has a state."""
+        closes = [call.profiling_name.endswith(":coalesced") for call in self._calls]
+        groups = [call.group for call in self._calls]
+        closers: dict[str | None, tuple[tuple[int, int], bool]] = {}
+        for at in reversed(range(len(pending))):
+            number = self._call_numbers[at]
+            batch = (columns["collective_seq_id"][at], columns["p2p_seq_id"][at])
+            if closes[number]:
+                closers[groups[number]] = batch, pending[at]
+            elif (closer := closers.get(groups[number])) and closer[0] == batch:
+                pending[at] = closer[1]
+
+
+def _known_state(state: Any) -> str | None:
+    return state if state in ("scheduled", "started", "completed") else None
+
+
+def _describe(call: _Call, groups: Mapping[str, Group]) -> tuple[Any, ...]:
+    """In the order of `_CALL_COLUMNS`."""
+    name = call.profiling_name[:LONGEST_NAME]
+    op = canonical_op(name)
+    dtypes = call.input_dtypes or call.output_dtypes
+    peer = None
+    if op in POINT_TO_POINT and (found := _PEER.search(name)):
+        group = groups.get(call.group or "")
+        if group and int(found[1]) < len(group.members):
+            peer = group.members[int(found[1])]
+    input_sizes, numel_in = _sizes(call.input_sizes)
+    output_sizes, numel_out = _sizes(call.output_sizes)
+    return (
+        call.group,
+        name,
+        input_sizes,
+        output_sizes,
+        op,
+        canonical_dtype(dtypes[0][:LONGEST_NAME]) if dtypes else None,
+        numel_in,
+        numel_out,
+        bool(call.is_p2p) or op in POINT_TO_POINT,
+        peer,
+        call.timeout_ms,
+    )
+
+
+@lru_cache(maxsize=1024)
+def _sizes(shapes: _Shapes | None) -> tuple[str | None, int | None]:
+    if shapes is None:
+        return None, None
+    numel = sum(map(math.prod, shapes))
+    return str(list(map(list, shapes))), numel if 0 <= numel < 1 << 62 else None
+
+
+def _call_site(frames: list[dict[str, Any]]) -> str | None:
+    for frame in frames[:_FRAMES_SEARCHED]:
+        if is_user_file(frame["filename"]):
+            return describe_frame(frame["filename"], frame["line"], frame["name"])
+    return None
