@@ -6,6 +6,9 @@ where the input does not say when it began.
 
 from ranktrace.tables.schema import BOOL, FILE, FLOAT, HOST, INT, PROCESS, RANGE, TEXT, WORD, Table
 
+# September 2001. An earlier time counts from some other origin than 1970.
+EARLIEST_UNIX_NS = 10**18
+
 _WHERE = {"host": HOST, "pid": PROCESS, "clock": WORD, "file": FILE}
 # Filled for a collective, as far as the source tells.
 _CALL = {
@@ -86,6 +89,21 @@ HOST_CALLS = Table(
     public=False,
 )
 
+# torch's allocator after each allocation or release, from a profile with `profile_memory`.
+ALLOCATOR_SAMPLES = Table(
+    "allocator_samples",
+    {
+        "source": WORD,
+        "rank": INT,
+        "device": INT,  # empty for the host's memory
+        "time_ns": INT,
+        "allocated_bytes": INT,
+        "reserved_bytes": INT,
+        **_WHERE,
+    },
+    public=False,
+)
+
 BREAKDOWN = Table(
     "breakdown",
     {
@@ -97,5 +115,34 @@ BREAKDOWN = Table(
         "overlap_pct": FLOAT,
         "source": WORD,
         "device": INT,
+    },
+)
+
+# The kernels that took longest, over all ranks.
+TOP_KERNELS = Table(
+    "top_kernels",
+    {
+        "source": WORD,
+        "kernel_name": TEXT,
+        "is_collective": BOOL,
+        "calls": INT,
+        "total_us": FLOAT,
+        "mean_us": FLOAT,
+        "max_us": FLOAT,
+        "share_pct": FLOAT,  # of the time of all kernels of that source
+    },
+)
+
+# The host's operators and runtime calls that took longest by themselves, over all ranks.
+TOP_OPERATORS = Table(
+    "top_operators",
+    {
+        "source": WORD,
+        "name": RANGE,
+        "category": WORD,  # operator or runtime
+        "calls": INT,
+        "total_us": FLOAT,
+        "self_us": FLOAT,  # without the operators and runtime calls inside it
+        "share_pct": FLOAT,  # of all self time of that source
     },
 )
