@@ -1,6 +1,6 @@
 """Nsight Systems. `start_ns` is what `nsys stats` prints: time since the capture began."""
 
-from ranktrace.tables.schema import BOOL, FILE, HOST, INT, PROCESS, RANGE, TEXT, Table
+from ranktrace.tables.schema import BOOL, FILE, HOST, INT, PROCESS, RANGE, TEXT, WORD, Table
 
 NSYS_KERNEL_SUMMARY = Table(
     "nsys_kernel_summary",
@@ -30,4 +30,31 @@ NVTX_RANGE_SUMMARY = Table(
         "unix_ns": INT,
         "file": FILE,
     },
+)
+
+# Sums by kernel name, from inputs that give no single launches. No launch is also in `kernels`.
+KERNEL_TOTALS = Table(
+    "kernel_totals",
+    {
+        "source": WORD,
+        "rank": INT,
+        "kernel_name": TEXT,
+        "calls": INT,
+        "total_ns": INT,
+        "is_collective": BOOL,
+        "file": FILE,
+    },
+)
+
+# One row per file: what it takes to tell whether two files hold the same capture.
+NSYS_INPUTS = Table(
+    "nsys_inputs",
+    {
+        "is_export": BOOL,  # a SQLite export or a .nsys-rep, not the text of `nsys stats`
+        "origin_ns": INT,  # when the capture began, as Unix time
+        "resolution_ns": INT,  # 1 unless times were rounded for printing
+        "rank": INT,  # of the whole file, where it has one process
+        "file": FILE,
+    },
+    public=False,
 )

@@ -1,0 +1,1 @@
+"""What the readers of Nsight Systems' formats are made of."""
