@@ -1,0 +1,90 @@
+"""What stands in front of a message: launchers' labels, and NCCL's host, process and thread."""
+
+from __future__ import annotations
+
+import re
+from functools import lru_cache
+from typing import NamedTuple
+
+# Longer text in front of a marker is other output, of which only the ends matter.
+_REACH = 600
+
+_TIME = r"\d\d:\d\d:\d\d(?:[.,]\d{1,9})?"
+_LAUNCHER = re.compile(
+    "|".join(
+        (
+            r"\[rank(?P<rank>\d{1,7})\]: ?",
+            r" {0,6}(?P<task>\d{1,7}):(?: |$)",
+            r"\[\d+,(?P<mpi>\d{1,7})\](?:\[[\w.-]+:\d+\])?<std(?:out|err)>:",
+            r"\[[A-Za-z_]+(?P<local>\d{1,4})\]:",
+            r"\([^()]{0,120}pid=\d+[^()]{0,80}\) ",
+            r"\[pod/[^\] ]+\] ",
+            r"[\w.-]{1,100} +\| (?=\S)",
+            rf"\[?\d{{4}}-\d\d-\d\d[T _]{_TIME}(?:Z|[+-]\d\d:?\d\d)?\]?:? ?(?:std(?:out|err) [FP] )?",
+            rf"[A-Z][a-z]{{2}} [A-Z][a-z]{{2}} [ \d]\d {_TIME} \d{{4}}",
+            rf"\[?{_TIME}\]? ?(?=[\w-]+:\d+:\d+ )",
+        )
+    ),
+    re.ASCII,
+)
+# After the device come a WARN's place in the source, a TRACE line's time, or a vendor's additions.
+_PROCESS = re.compile(
+    r":(\d{1,10}):(\d{1,10}) (?:\[(-?\d{1,4})\] (?:[^\s\[\]]+ ){0,3})?$", re.ASCII
+)
+_HOST_REVERSED = re.compile(r"[\w-]{0,255}", re.ASCII)
+_CUT_PREFIX = re.compile(r"(?<![\w:-])[\w:-]* \[\d+\] (?:\S+ ){0,3}$", re.ASCII)
+
+
+class Labels(NamedTuple):
+    """What launchers said of a line. Only `rank` is sure to be a global rank."""
+
+    rank: int | None = None
+    task: int | None = None
+    local_rank: int | None = None
+
+
+class Prefix(NamedTuple):
+    labels: Labels
+    before: str  # other output on the same line
+    token: str | None = None  # the host name, unless it is cut or other text sticks to it
+    pid: int | None = None
+    tid: int | None = None
+    device: int | None = None
+
+
+def strip_labels(line: str) -> tuple[Labels, str]:
+    found: dict[str, int] = {}
+    at = 0
+    while match := _LAUNCHER.match(line, at, _REACH):
+        at = match.end()
+        if match.lastgroup:
+            found.setdefault(match.lastgroup, int(match[match.lastgroup]))
+    labels = Labels(found.get("rank"), found.get("mpi", found.get("task")), found.get("local"))
+    return labels, line[at:]
+
+
+@lru_cache(maxsize=1 << 14)
+def parse_prefix(text: str) -> Prefix:
+    """`text` is all that stands in front of `NCCL INFO`, or of another level's marker."""
+    labels, rest = strip_labels(text)
+    match = _PROCESS.search(rest, max(0, len(rest) - _REACH))
+    if not match:
+        return Prefix(labels, rest)
+    start = _token_start(rest, match.start())
+    device = int(match[3]) if match[3] and not match[3].startswith("-") else None
+    token = rest[start : match.start()]
+    return Prefix(labels, rest[:start], token, int(match[1]), int(match[2]), device)
+
+
+def prefix_start(text: str) -> int:
+    """Where a torn message ends, and the prefix of the message that cut into it begins."""
+    reach = max(0, len(text) - _REACH)
+    if match := _PROCESS.search(text, reach):
+        return _token_start(text, match.start())
+    match = _CUT_PREFIX.search(text, reach)
+    return match.start() if match else len(text)
+
+
+def _token_start(text: str, end: int) -> int:
+    match = _HOST_REVERSED.match(text[max(0, end - _REACH) : end][::-1])
+    return end - (match.end() if match else 0)

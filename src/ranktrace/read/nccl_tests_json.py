@@ -1,0 +1,126 @@
+"""The JSON that nccl-tests write with `-J`. Its `env` is the whole environment, secrets and all."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from pathlib import PurePosixPath
+from typing import Any
+
+import msgspec
+
+from ranktrace import limits
+from ranktrace.errors import UnreadableError
+from ranktrace.read.nccl_tests import Run, write_runs
+from ranktrace.read.source import Outcome, Source
+from ranktrace.store import TableWriter
+
+KIND = "nccl_tests"
+
+_START = re.compile(rb'\s*\{.{0,200}"start_time"\s*:.{0,200}"args"\s*:', re.DOTALL)
+_BARE_WORD = re.compile(r'("(?:[^"\\]|\\.)*+")|-?\b(?:nan|inf)\b')
+_NAMING = {
+    "host": re.compile(r"HOSTNAME|HOST|MASTER_ADDR|SLURMD_NODENAME|SLURM_SUBMIT_HOST"),
+    "user": re.compile(r"USER|LOGNAME|SLURM_JOB_USER"),
+    "path": re.compile(r"HOME|PWD"),
+    "job": re.compile(r"SLURM_JOB_?ID|PBS_JOBID|LSB_JOBID"),
+    "secret": re.compile(r".*(?:TOKEN|SECRET|PASSWORD|CREDENTIALS?|_KEY)(?:_.*)?"),
+}
+# Anything shorter is a switch, such as USE_TOKEN=1, and hiding it would garble the evidence.
+_SHORTEST_SECRET = 8
+
+
+class _Figures(msgspec.Struct):
+    time: float | str | None = None
+    cpu_time: float | str | None = None
+    alg_bw: float | str | None = None
+    bus_bw: float | str | None = None
+    nwrong: float | str | None = None
+
+
+class _Result(msgspec.Struct):
+    size: int
+    count: int
+    type: str
+    redop: str = "none"
+    root: str | int = "-1"
+    out_of_place: _Figures | None = None
+    in_place: _Figures | None = None
+
+
+class _Device(msgspec.Struct):
+    rank: int
+    hostname: str
+    group: int = 0
+    pid: int | None = None
+    device: int | None = None
+    device_info: str | None = None
+
+
+class _Config(msgspec.Struct):
+    devices: list[_Device] = []
+
+
+class _Report(msgspec.Struct):
+    args: list[str] = []
+    env: list[str] | dict[str, str] = []
+    nccl_version: int | None = None
+    config: _Config = msgspec.field(default_factory=_Config)
+    results: list[_Result] = []
+    average_bus_bandwidth: dict[str, Any] | float | None = None
+
+
+def recognizes(source: Source) -> bool:
+    return _START.match(source.head.removeprefix(b"\xef\xbb\xbf")) is not None
+
+
+def read(source: Source, out: TableWriter) -> Outcome:
+    text = source.read_all(limits.MAX_DUMP_BYTES).decode("utf-8-sig", errors="replace")
+    report, whole = _decode(_BARE_WORD.sub(lambda match: match[1] or "null", text))
+    if not report.results and not report.config.devices:
+        return Outcome(KIND, "skipped", "holds no nccl-tests results")
+    average = report.average_bus_bandwidth
+    if isinstance(average, dict):
+        # Some releases misspell the key.
+        average = average.get("bandwidth", average.get("bandwith"))
+    run = Run(
+        program=PurePosixPath(report.args[0]).name if report.args else None,
+        library=report.nccl_version,
+        average=average if isinstance(average, int | float) else None,
+    )
+    for each in report.config.devices:
+        run.add_device(
+            each.rank, each.group, each.hostname, each.pid, each.device, each.device_info
+        )
+    for result in report.results:
+        row = {"bytes": result.size, "count": result.count, "type": result.type}
+        row |= {"redop": result.redop, "root": str(result.root).strip()}
+        for placement in ("out_of_place", "in_place"):
+            if cells := getattr(result, placement):
+                time = cells.cpu_time if cells.time is None else cells.time
+                run.add_result(row, placement, time, cells.alg_bw, cells.bus_bw, cells.nwrong)
+    write_runs([run], out)
+    out.write_rows("identifiers", _identifiers(report.env))
+    return Outcome(KIND) if whole else Outcome(KIND, "partial", "cut short: the test did not end")
+
+
+def _decode(text: str) -> tuple[_Report, bool]:
+    """A test that was killed leaves the file open after its last whole result."""
+    last_result = max(text.rfind("{", 0, text.rfind('"size"')), 0)
+    problem = None
+    for attempt in (text, text[:last_result].rstrip(", \t\r\n") + "]}"):
+        try:
+            return msgspec.json.decode(attempt, type=_Report), problem is None
+        except msgspec.DecodeError as error:
+            problem = problem or error
+    raise UnreadableError(f"not valid nccl-tests JSON ({problem}); give its printed table instead")
+
+
+def _identifiers(env: list[str] | dict[str, str]) -> Iterator[dict[str, str]]:
+    pairs = env.items() if isinstance(env, dict) else (each.partition("=")[::2] for each in env)
+    for name, value in pairs:
+        for kind, pattern in _NAMING.items():
+            if pattern.fullmatch(name) and len(value) >= (
+                _SHORTEST_SECRET if kind == "secret" else 2
+            ):
+                yield {"kind": kind, "value": value}
