@@ -148,13 +148,15 @@ class _Capture:
         torch_calls = find_torch_calls(self._ranges)
         for chunk in self._ranges:
             ranges = self._with_domains(chunk)
-            writer.host_ranges(ranges, torch_calls)
+            writer.spans(ranges, torch_calls)
+            writer.range_summary(ranges, projected=False)
             # As nsys does: a range that was never closed lasts as long as any other, and one
             # that ends on another thread has no projection.
             closed = ranges.filter(pl.col("end_thread").is_null()).with_columns(
                 pl.col("end").fill_null(self.latest)
             )
-            writer.projected_ranges(projector.project(closed).with_columns(duration=_DURATION))
+            on_gpu = projector.project(closed).with_columns(duration=_DURATION)
+            writer.range_summary(on_gpu, projected=True)
 
     def _load_gpu_work(self) -> None:
         for kernels in self._gpu_work(_KERNELS, name="demangledName"):
@@ -208,7 +210,8 @@ class _Capture:
     def _with_launches(self, work: pl.DataFrame, projector: Projector) -> pl.DataFrame:
         keys = ["process", "correlation"]
         calls = self._calls.behind(work)
-        if self._ranges.rows:
+        # With launches missing, projections would come out too short.
+        if self._ranges.rows and not self._database.problems:
             projector.add(work.select(*keys, "start", "end").join(calls, on=keys))
         return work.join(
             calls.unique(keys, keep="first"), on=keys, how="left", maintain_order="left"

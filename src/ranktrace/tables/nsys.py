@@ -41,6 +41,7 @@ KERNEL_TOTALS = Table(
         "kernel_name": TEXT,
         "calls": INT,
         "total_ns": INT,
+        "max_ns": INT,
         "is_collective": BOOL,
         "file": FILE,
     },

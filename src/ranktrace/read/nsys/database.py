@@ -30,8 +30,8 @@ class Database:
                 "SELECT name FROM sqlite_master WHERE type = 'table' AND rootpage > 0"
             )
             self.tables.update(_text(name) for (name,) in listed)
-        except (sqlite3.DatabaseError, UnicodeDecodeError) as error:
-            self.note(f"its list of tables is damaged ({error})")
+        except (sqlite3.DatabaseError, UnicodeDecodeError):
+            self.note("its list of tables is damaged")
 
     def close(self) -> None:
         self._connection.close()
@@ -45,8 +45,8 @@ class Database:
             present = {_text(column[1]) for column in described}
             selected = ", ".join(f"[{name}]" if name in present else "NULL" for name in columns)
             yield from self._connection.execute(f"SELECT {selected} FROM {table} WHERE {where}")
-        except (sqlite3.DatabaseError, UnicodeDecodeError) as error:
-            self.note(f"{table} could not be read to its end ({error})")
+        except (sqlite3.DatabaseError, UnicodeDecodeError):
+            self.note(f"{table.removeprefix('CUPTI_ACTIVITY_KIND_')} is damaged")
 
     def texts(self, table: str, *columns: str) -> list[tuple[str, ...]]:
         """A small table, with every cell as text."""

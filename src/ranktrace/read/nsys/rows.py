@@ -94,16 +94,13 @@ class CaptureWriter:
                 rank=pl.lit(self._ranks.get(None)),
                 kernel_name="name",
                 total_ns="duration",
+                max_ns="longest",
                 is_collective=pl.col("name").str.contains(ops.COLLECTIVE_KERNEL_PATTERN),
             ),
         )
 
-    def projected_ranges(self, ranges: pl.DataFrame) -> None:
-        self._range_summary(ranges, projected=True)
-
-    def host_ranges(self, ranges: pl.DataFrame, torch_calls: pl.DataFrame) -> None:
+    def spans(self, ranges: pl.DataFrame, torch_calls: pl.DataFrame) -> None:
         """Also with `range`, `domain` and `tid`. `torch_calls` covers the whole capture."""
-        self._range_summary(ranges, projected=False)
         spans = ranges.with_columns(op=_call_ops(ranges, torch_calls))
         category = pl.when(pl.col("op").is_null()).then(pl.lit("annotation"))
         self._out.write(
@@ -117,7 +114,7 @@ class CaptureWriter:
             ),
         )
 
-    def _range_summary(self, ranges: pl.DataFrame, *, projected: bool) -> None:
+    def range_summary(self, ranges: pl.DataFrame, *, projected: bool) -> None:
         self._out.write(
             "nvtx_range_summary",
             ranges.select(
