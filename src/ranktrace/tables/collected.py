@@ -7,13 +7,22 @@ GPU_SAMPLES = Table(
     {
         "rank": INT,
         "host": HOST,
-        "device": INT,
+        "device": INT,  # as nvidia-smi numbers it, which need not be how CUDA does
         "time_ns": INT,
         "utilization_pct": FLOAT,
         "memory_used_gb": FLOAT,
         "process_memory_gb": FLOAT,
         "power_w": FLOAT,
         "temperature_c": FLOAT,
-        "throttle_reasons": WORD,
+        "throttle_reasons": WORD,  # comma-separated, or none
+        "memory_utilization_pct": FLOAT,  # time in which memory was being read or written
+        "memory_total_gb": FLOAT,
+        "sm_clock_mhz": INT,
+        "memory_clock_mhz": INT,
+        # Traffic is slow to read, so only some rows have it.
+        "pcie_tx_gb_s": FLOAT,
+        "pcie_rx_gb_s": FLOAT,
+        "nvlink_tx_gb_s": FLOAT,
+        "nvlink_rx_gb_s": FLOAT,
     },
 )

@@ -1,0 +1,60 @@
+"""The bpftrace program. Nothing but numbers goes into it.
+
+An event is one line: `pid tid family serial time_ns probe position values...`. `serial` counts a
+thread's events of one family, which restores their order and shows exactly how many were lost.
+`probe` is an index, or EXIT. `position` is the stack pointer at entry, or for Gloo the distance
+from the function to its caller.
+"""
+
+from __future__ import annotations
+
+import platform
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+from ranktrace.collect.ebpf.aliases import alias
+from ranktrace.collect.ebpf.probes import Probe
+
+FAMILIES = ("nccl", "gloo", "cuda", "operator", "python")
+EXIT = -1
+
+_X86 = platform.machine() == "x86_64"
+_STACK = 'reg("sp")'
+_STACK_BEFORE_RETURN = 'reg("sp") - 8' if _X86 else _STACK
+_CALLER = '*(uint64 *)uptr(reg("sp")) - reg("ip")' if _X86 else 'reg("r30") - reg("pc")'
+
+
+def attach_point(kind: str, probe: Probe) -> str:
+    target = alias(probe.symbol) if probe.symbol.shares_name else hex(probe.symbol.address)
+    return f"{kind}:/proc/self/fd/{probe.descriptor}:{target}"
+
+
+def write_program(probes: Sequence[Probe], pids: Iterable[int], max_events: int) -> str:
+    """`max_events` is for each thread and family."""
+    ours = " || ".join(f"pid == {pid:d}" for pid in pids)
+
+    def clause(points: Sequence[str], family: str, fields: Sequence[str]) -> str:
+        number = FAMILIES.index(family)
+        return (
+            f"{', '.join(points)} /({ours}) && @armed/ {{\n"
+            f"  $serial = @serial[tid, {number}] + 1; @serial[tid, {number}] = $serial;\n"
+            f"  if ($serial <= {max_events:d}) {{\n"
+            f'    printf("%d %d {number} %lld %lld{" %lld" * len(fields)}\\n",\n'
+            f"      pid, tid, $serial, nsecs, {', '.join(fields)});\n"
+            "  }\n}\n"
+        )
+
+    clauses = []
+    exits = defaultdict(list)
+    for index, probe in enumerate(probes):
+        # Gloo's methods get no return probe. One replaces the return address, and a C++
+        # exception that unwinds through it aborts the process.
+        position = _CALLER if probe.family == "gloo" else _STACK
+        values = [f"arg{place}" for place in probe.arguments.values()]
+        fields = [str(index), position, *values]
+        clauses.append(clause([attach_point("uprobe", probe)], probe.family, fields))
+        if probe.family != "gloo":
+            exits[probe.family].append(attach_point("uretprobe", probe))
+    for family, points in exits.items():
+        clauses.append(clause(points, family, [str(EXIT), _STACK_BEFORE_RETURN, "retval"]))
+    return "".join(clauses)
