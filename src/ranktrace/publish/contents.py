@@ -1,0 +1,115 @@
+"""The text inside a public file, unpacked and unescaped, in bounded pieces."""
+
+from __future__ import annotations
+
+import base64
+import binascii
+import gzip
+import html
+import io
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import unquote
+
+import polars as pl
+
+_BATCH_ROWS = 400_000
+_CHUNK_CHARACTERS = 1 << 20
+_GZIP = b"\x1f\x8b"
+_PARQUET = b"PAR1"
+_EMBEDDED = re.compile(r"data:[\w/+.-]*(?:;[\w=-]+)*;base64,([A-Za-z0-9+/=]+)")
+_ESCAPE = re.compile(r"\\(?:u([0-9a-fA-F]{4})|x([0-9a-fA-F]{2})|([nrt])|([!-/:-@\[-`{-~]))")
+
+
+@dataclass(frozen=True)
+class Texts:
+    values: pl.Series
+    place: Callable[[str, str], str]  # where a value, and a match within it, stand in the file
+    column: str | None = None  # for the cells of a table
+
+
+def texts_of(path: Path) -> Iterator[Texts]:
+    with path.open("rb") as file:
+        magic = file.read(4)
+    if magic == _PARQUET:
+        metadata = pl.read_parquet_metadata(path)
+        metadata.pop("ARROW:schema", None)
+        yield _whole("metadata", [text for pair in metadata.items() for text in pair])
+        yield from _cells(pl.scan_parquet(path, glob=False))
+    elif path.suffix == ".csv" and magic and not magic.startswith(_GZIP):
+        yield from _cells(pl.scan_csv(path, infer_schema=False, glob=False).collect().lazy())
+    else:
+        with gzip.open(path) if magic.startswith(_GZIP) else path.open("rb") as stream:
+            yield from _lines(io.TextIOWrapper(stream, encoding="utf-8", errors="replace"))
+
+
+def _whole(place: str, values: list[str]) -> Texts:
+    return Texts(pl.Series(values, dtype=pl.String), lambda *_: place)
+
+
+def _cells(table: pl.LazyFrame) -> Iterator[Texts]:
+    schema = table.collect_schema()
+    yield _whole("the header", list(schema))
+    textual = [
+        name for name, kind in schema.items() if not (kind.is_numeric() or kind == pl.Boolean)
+    ]
+    rows = table.select(pl.len()).collect().item()
+    for start in range(0, rows, _BATCH_ROWS):
+        for column in (
+            table.select(pl.col(textual).cast(pl.String)).slice(start, _BATCH_ROWS).collect()
+        ):
+
+            def place(value: str, _: str, column: pl.Series = column, start: int = start) -> str:
+                return f"row {start + (column.index_of(value) or 0) + 1}, column {column.name}"
+
+            # Finding the distinct values of a column that has many costs more than it saves.
+            repeats = column.head(2000).n_unique() < 200
+            yield Texts((column.unique() if repeats else column).drop_nulls(), place, column.name)
+
+
+def _lines(stream: io.TextIOBase) -> Iterator[Texts]:
+    line = 1
+    carried = ""
+    while chunk := stream.read(_CHUNK_CHARACTERS):
+        # Up to the end of the line, so that no escape or embedded file is cut in two.
+        chunk += stream.readline(8 * _CHUNK_CHARACTERS)
+        text = _unescaped(carried + chunk)
+
+        def place(value: str, match: str, line: int = line) -> str:
+            return f"line {line + value.count(chr(10), 0, max(0, value.find(match)))}"
+
+        yield Texts(pl.Series([text]), place)
+        line += chunk.count("\n")
+        carried = "" if chunk.endswith("\n") else chunk[-1000:].rpartition("\n")[2]
+
+
+def _unescaped(text: str) -> str:
+    if "\0" in text:
+        # In a picture, only runs of printable characters are text.
+        return " ".join(re.findall(r"[ -~]{10,}", text))
+    if ";base64," in text:
+        text = _EMBEDDED.sub(_decode_embedded, text)
+    if "\\" in text:
+        text = _ESCAPE.sub(_decode_escape, text)
+    if "&" in text:
+        text = html.unescape(text)
+    return unquote(text) if "%" in text else text
+
+
+def _decode_escape(match: re.Match[str]) -> str:
+    if code := match[1] or match[2]:
+        character = chr(int(code, 16))
+        return character if character.isprintable() else " "
+    return match[4] or " "
+
+
+def _decode_embedded(match: re.Match[str]) -> str:
+    try:
+        content = base64.b64decode(match[1])
+    except binascii.Error:
+        return match[0]
+    if content.startswith(_GZIP):
+        content = gzip.GzipFile(fileobj=io.BytesIO(content)).read(256 * _CHUNK_CHARACTERS)
+    return _unescaped(content.decode(errors="replace")).replace("\n", " ")

@@ -1,0 +1,170 @@
+"""The scan that gates publication.
+
+It reads the finished files and shares no rule with the sanitizer, so that a fault in one does
+not hide a fault in the other. It looks only for what is private beyond doubt.
+"""
+
+from __future__ import annotations
+
+import re
+import zlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+import polars as pl
+
+from ranktrace.publish.contents import Texts, texts_of
+from ranktrace.publish.names import PrivateNames, Strength, having, is_own_text
+from ranktrace.results import MANIFEST
+from ranktrace.tables import TABLES
+from ranktrace.tables.schema import Privacy
+
+_MOST_PER_FILE = 5
+_OCTET = "(?:25[0-5]|2[0-4][0-9]|1?[0-9]?[0-9])"
+# Valid both for Python and for polars, which has no look-around.
+_SHAPES = {
+    "an IP address": (
+        rf"(?:^|[^0-9.])(?:10|[3-9][0-9]|1[0-9][0-9]|2[0-4][0-9])(?:\.{_OCTET}){{3}}(?:$|[^0-9])"
+        r"|[0-9]\.[0-9]+\.[0-9]+\.[0-9]+<[0-9]"
+    ),
+    "an IPv6 address": (
+        r"[fF][eE]80::[0-9a-fA-F]|::ffff:[0-9a-f]|(?:[0-9a-f]{1,4}:){7}[0-9a-f]"
+        r"|(?:2[0-9a-f]{3}|fd[0-9a-f]{2}):[0-9a-f]{1,4}(?::[0-9a-f]{1,4}){0,3}::[0-9]{1,4}(?:$|[ <\]])"
+    ),
+    "a hardware address": r"(?:[0-9a-fA-F]{2}:){5}[0-9a-fA-F]{2}|enx[0-9a-f]{12}",
+    "a host named by its address": r"ip-[0-9]{1,3}-[0-9]{1,3}-[0-9]{1,3}-[0-9]",
+    "a log prefix with a host and a pid": r":[0-9]+:[0-9]+ (?:\[[0-9]+\] )?NCCL [A-Z]",
+    "a path": r"/(?:home|Users|users|scratch|lustre|gpfs|mnt|fsx|nfs|tmp)/[A-Za-z0-9_]",
+    "an e-mail address": r"[A-Za-z0-9]@[A-Za-z0-9-]+(?:\.[A-Za-z0-9-]+)*\.[a-z]{2}",
+    "a secret in a URL": r"[a-z]://[A-Za-z0-9_.%-]+:[A-Za-z0-9_.%+=-]+@",
+    "a secret": (
+        r"(?:hf|gh[pousr])_[A-Za-z0-9]{20}|github_pat_[A-Za-z0-9_]{12}|AKIA[A-Z0-9]{16}"
+        r"|xox[bpa]-[A-Za-z0-9-]{12}|glpat-[A-Za-z0-9_-]{12}|eyJ[A-Za-z0-9_-]{8,}\.eyJ[A-Za-z0-9]{6}"
+        r"|(?:^|[ =\x22])sk-[A-Za-z0-9_-]{20}|-----BEGIN [A-Z ]*PRIVATE KEY"
+    ),
+    "a pointer": r"0x[0-9a-fA-F]{9}",
+    "a UUID": r"[0-9a-f]{8}-[0-9a-f]{4}-[0-9a-f]{4}-[0-9a-f]{4}-[0-9a-f]{12}",
+    "a PCI bus id": r"[0-9a-fA-F]{4}:[0-9a-fA-F]{2}:[0-9a-fA-F]{2}\.[0-7](?:$|[^0-9])",
+}
+_ANY_SHAPE = "|".join(_SHAPES.values())
+_STAND_IN = re.compile(
+    r"<(?:host|user|path|ptr|address|loopback|interface|domain|url|email|secret|job|id|hidden)>"
+    r"|(?:host|machine|comm|pid|bus|id|dir|range|frame)-[1-9][0-9]*(?![0-9.:]?[0-9])"
+)
+_SHA256 = re.compile(r'"[0-9a-f]{64}"|"digest": "[0-9a-f]+"')
+_KINDS = {
+    "hosts": "a host name",
+    "domains": "a domain",
+    "users": "a user name",
+    "paths": "a path",
+    "jobs": "a job id",
+    "secrets": "a secret",
+}
+
+
+@dataclass(frozen=True)
+class Leak:
+    file: str
+    place: str
+    what: str
+
+    def __str__(self) -> str:
+        return f"{self.file}, {self.place}: {self.what}"
+
+
+def find_leaks(
+    folder: Path, files: Sequence[str], names: PrivateNames, patterns: Sequence[str]
+) -> list[Leak]:
+    """A file that cannot be read through counts as a leak."""
+    in_evidence = _Detector(names, patterns, own_text=False)
+    elsewhere = _Detector(names.without_own_words(), patterns, own_text=True)
+
+    def leaks_in(name: str) -> Iterator[Leak]:
+        path = folder / name
+        printable = name.encode(errors="replace").decode()
+        yield from elsewhere.search(printable, Texts(pl.Series([printable]), lambda *_: "its name"))
+        if path.is_symlink() or not path.is_file():
+            yield Leak(printable, "the whole", "not a plain file")
+            return
+        try:
+            for texts in texts_of(path):
+                detector = in_evidence if _is_free_text(path.stem, texts.column) else elsewhere
+                yield from detector.search(printable, texts)
+        except (OSError, EOFError, zlib.error, pl.exceptions.PolarsError) as error:
+            cause = str(error).partition("\n")[0]
+            yield Leak(printable, "the whole", f"cannot be read, and so not checked ({cause})")
+
+    return [leak for name in files for leak in islice(leaks_in(name), _MOST_PER_FILE)]
+
+
+def _is_free_text(table: str, column: str | None) -> bool:
+    if column is None:
+        return False
+    described = TABLES[table].columns.get(column) if table in TABLES else None
+    return described is None or described.privacy is not Privacy.SAFE
+
+
+class _Detector:
+    def __init__(self, names: PrivateNames, patterns: Sequence[str], *, own_text: bool) -> None:
+        self._own_text = own_text
+        self._patterns = [re.compile(pattern) for pattern in patterns]
+        self._anywhere: dict[str, str] = {}
+        self._words: dict[str, str] = {}
+        for kind, values in vars(names).items():
+            for name in having(Strength.DISTINCTIVE, values):
+                self._anywhere[name.translate(_ASCII_LOWER)] = _KINDS[kind]
+            for name in having(Strength.WORD, values):
+                if len(name) > 2 and name.isascii():
+                    self._words[name.lower()] = _KINDS[kind]
+        words = "|".join(re.sub(r"([^\w<>])", r"\\\1", word) for word in self._words)
+        self._word = f"(?i:(?:^|[^a-z0-9])({words})(?:$|[^a-z0-9]))" if words else None
+
+    def search(self, file: str, texts: Texts) -> Iterator[Leak]:
+        for value in self._suspects(texts.values):
+            # A letter, so that taking a stand-in out makes no new word or number.
+            text = _STAND_IN.sub("Q", _SHA256.sub("", value) if file == MANIFEST else value)
+            for what, match in self._matches(text, texts.column):
+                shown = what if what.startswith("a secret") else f"{what} ({match.strip()!r})"
+                yield Leak(file, texts.place(value if texts.column else text, match), shown)
+
+    def _suspects(self, values: pl.Series) -> pl.Series:
+        text = pl.col("text")
+        tests = [text.str.contains(_ANY_SHAPE)]
+        if self._anywhere:
+            tests.append(text.str.contains_any(list(self._anywhere), ascii_case_insensitive=True))
+        if self._word:
+            tests.append(text.str.contains(self._word))
+        if self._patterns:
+            values = values.unique(maintain_order=True)
+            matched = [any(p.search(value) for p in self._patterns) for value in values]
+            tests.append(pl.lit(pl.Series(matched, dtype=pl.Boolean)))
+        suspects = values.to_frame("text").filter(pl.any_horizontal(tests))
+        return suspects["text"].unique(maintain_order=True)
+
+    def _matches(self, text: str, column: str | None) -> Iterator[tuple[str, str]]:
+        lower = text.translate(_ASCII_LOWER)
+        for name, what in self._anywhere.items():
+            if (at := lower.find(name)) >= 0:
+                yield what, text[at : at + len(name)]
+        if self._word and (word := re.search(self._word, text, re.ASCII)):
+            yield self._words[word[1].lower()], word[1]
+        for what, shape in _SHAPES.items():
+            if match := re.search(shape, text):
+                yield what, match[0]
+        for number, pattern in enumerate(self._patterns, 1):
+            for match in pattern.finditer(text):
+                if match[0] and not self._is_ours(match, column):
+                    yield f"a secret that matches pattern {number} of publish.patterns", match[0]
+                    break
+
+    def _is_ours(self, match: re.Match[str], column: str | None) -> bool:
+        """A user's pattern can also match a measurement or a word of the report's own."""
+        if not self._own_text:
+            return match[0] == "Q"
+        is_number = re.fullmatch(r"[-+0-9.,e]+", match.string if column else match[0])
+        return bool(is_number) or match[0] == "Q" or is_own_text(match[0])
+
+
+_ASCII_LOWER = {code: code + 32 for code in range(ord("A"), ord("Z") + 1)}

@@ -1,0 +1,30 @@
+"""What a renderer gets: sanitized data, and nothing else."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import polars as pl
+
+from ranktrace.findings import Finding
+from ranktrace.publish.tables import public_schema
+from ranktrace.results import Manifest, scan_table
+
+
+@dataclass(frozen=True)
+class Published:
+    folder: Path  # the public folder in the making
+    manifest: Manifest  # complete but for `files`
+    findings: list[Finding]
+
+    def scan(self, table: str) -> pl.LazyFrame:
+        """A public table of all runs, with `run` and `debug_config`; no rows if it is absent."""
+        entry = self.manifest.tables.get(table)
+        if entry is None or not entry.rows:
+            return pl.LazyFrame(schema=public_schema(table))
+        return scan_table(self.folder, entry)
+
+    def rows(self, table: str) -> int:
+        entry = self.manifest.tables.get(table)
+        return entry.rows if entry else 0

@@ -1,0 +1,119 @@
+"""Which environment values, arguments and config keys may be published. The rest is hidden."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable, Mapping
+from fnmatch import fnmatchcase
+from typing import Any
+
+from ranktrace.publish_settings import PublishSettings
+
+HIDDEN = "<hidden>"
+SECRET_NAME = re.compile(
+    r"TOKEN(?!S|IZ)|SECRET|PASSW|PASSPHRASE|CREDENTIAL|COOKIE|APIKEY"
+    r"|(?:^|[-_])(?:KEY|AUTH|PASS|PAT)$|_KEY_",
+    re.IGNORECASE,
+)
+
+# Settings whose values are words of a library's own.
+_WORD_SETTINGS = re.compile(
+    r"[NR]CCL_(?:ALGO|PROTO|DEBUG|DEBUG_SUBSYS|NET|NET_PLUGIN|TUNER_PLUGIN|PROFILER_PLUGIN"
+    r"|P2P_LEVEL|NET_GDR_LEVEL|IB_HCA|SOCKET_IFNAME|SOCKET_FAMILY|IB_ADDR_FAMILY|LAUNCH_MODE"
+    r"|THREAD_THRESHOLDS|VERSION|DEBUG_TIMESTAMP_LEVELS)"
+    r"|GLOO_(?:SOCKET_IFNAME|DEVICE_TRANSPORT)|TORCH_(?:DISTRIBUTED_DEBUG|CPP_LOG_LEVEL)"
+    r"|(?:CUDA|HIP|ROCR)_VISIBLE_DEVICES|CUDA_(?:DEVICE_ORDER|MODULE_LOADING|VERSION)"
+    r"|PYTORCH_(?:CUDA_|HIP_)?ALLOC_CONF|FI_PROVIDER|UCX_TLS|OMP_(?:PROC_BIND|PLACES)"
+    r"|(?:launch\.)?(?:nodes|nproc_per_node)|backend"
+)
+# Settings of these libraries are published when they are a number or a switch.
+_LIBRARY = re.compile(r"(?:[NR]CCL|MSCCL|GLOO|(?:PY)?TORCH|CUDA|CUBLAS|HSA|OMP|MKL|FI|OFI|UCX)_\w+")
+_IDENTIFYING = re.compile(r"_(?:ID|UUID|PORT|ADDR|HOSTID|PKEY)$")
+_NUMBER_OR_SWITCH = re.compile(r"-?\d{1,12}(?:\.\d+)?[KMG]?|true|false|on|off|yes|no|", re.I)
+
+# Config keys whose text is a word of ours or a name that the results show anyway.
+_WORD_KEYS = frozenset(
+    "run_id backend name instruments required ops op dtypes dtype sizes trace reports baseline "  # noqa: SIM905
+    "operators".split()
+)
+_PRIVATE_KEYS = frozenset({"patterns", "allow_env", "allow_args", "account", "port", "master_port"})
+
+
+class Allowlist:
+    def __init__(self, settings: PublishSettings) -> None:
+        self._env = settings.allow_env
+        self._args = [name.lstrip("-") for name in settings.allow_args]
+
+    def allows(self, name: str, value: str) -> bool:
+        """Whether a variable, or an option or key that a sweep varied, may show its value."""
+        if name.startswith("args."):
+            return self._allows_option(name.removeprefix("args."))
+        if _matches(name, self._env) or _WORD_SETTINGS.fullmatch(name):
+            return True
+        return bool(
+            _LIBRARY.fullmatch(name)
+            and _NUMBER_OR_SWITCH.fullmatch(value)
+            and not (SECRET_NAME.search(name) or _IDENTIFYING.search(name))
+        )
+
+    def arguments(self, words: Iterable[object]) -> list[str]:
+        """Allowed options with their values. Each other word becomes a placeholder."""
+        shown = []
+        expects_value = False
+        for word in map(str, words):
+            name, equals, _ = word.partition("=")
+            if equals or re.match(r"--?[A-Za-z]", word):
+                allowed = self._allows_option(name)
+                expects_value = allowed and not equals
+            else:
+                allowed, expects_value = expects_value, False
+            shown.append(word if allowed else HIDDEN)
+        return shown
+
+    def config(self, value: Any, scrub: Callable[[str], str], key: str = "") -> Any:
+        """Numbers, switches and known words. Keys that hold anything else are left out."""
+        if key == "env" and isinstance(value, Mapping):
+            return {scrub(name): self._setting(name, item, scrub) for name, item in value.items()}
+        if key == "args" and isinstance(value, Mapping):
+            return {
+                scrub(name): self._setting(f"args.{name}", item, scrub)
+                for name, item in value.items()
+            }
+        if key == "args" and isinstance(value, list | tuple):
+            if any(isinstance(item, list | tuple) for item in value):
+                return [self.config(item, scrub, key) for item in value]
+            return [scrub(word) for word in self.arguments(value)]
+        if isinstance(value, Mapping):
+            return {
+                scrub(str(name)): self.config(item, scrub, str(name))
+                for name, item in value.items()
+                if _is_publishable(str(name), item)
+            }
+        if isinstance(value, list | tuple):
+            return [self.config(item, scrub, key) for item in value]
+        if isinstance(value, str):
+            return scrub(value) if key in _WORD_KEYS else HIDDEN
+        return value if value is None or isinstance(value, int | float) else HIDDEN
+
+    def _setting(self, name: str, value: Any, scrub: Callable[[str], str]) -> Any:
+        if isinstance(value, list | tuple):
+            return [self._setting(name, item, scrub) for item in value]
+        if value is None:
+            return None
+        return scrub(str(value)) if self.allows(name, str(value)) else HIDDEN
+
+    def _allows_option(self, name: str) -> bool:
+        return _matches(name.lstrip("-"), self._args)
+
+
+def _is_publishable(key: str, value: Any) -> bool:
+    if key in _PRIVATE_KEYS or key.isupper() or key.startswith("-") or SECRET_NAME.search(key):
+        return False
+    if key in _WORD_KEYS or key in ("args", "env"):
+        return True
+    items = value if isinstance(value, list | tuple) else [value]
+    return all(isinstance(item, int | float | Mapping) for item in items)
+
+
+def _matches(name: str, patterns: Iterable[str]) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in patterns)

@@ -1,0 +1,199 @@
+"""Rules for hosts, users and the other names that were learnt from the job."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+
+from ranktrace.publish.names import PrivateNames, Strength, having, is_ordinary_word
+from ranktrace.publish.sanitize.aliases import Aliases
+from ranktrace.publish.sanitize.rule import Replace, Rule, Span, any_of
+from ranktrace.publish.sanitize.shapes import PUBLIC_SITES, SEGMENT, PathRule
+
+_EXTENSIONS = (
+    r"(?:log|txt|out|err|json|jsonl|csv|gz|xz|zst|pt|pkl|pickle|sqlite|nsys-rep|trace|py|cc|cpp|cu"
+    r"|c|h|hpp|so|xml|stdout|stderr|nccl|rank\w*|pid\w*)"
+)
+_DOMAIN = rf"(?:\.(?!{_EXTENSIONS}(?![\w-]))[a-z][a-z0-9-]*)*"
+_NAME = r"[A-Za-z0-9](?:[A-Za-z0-9_.-]*[A-Za-z0-9])?"
+_HOSTLIKE = re.compile(r"(?=.*[0-9])[A-Za-z][A-Za-z0-9.-]{2,}")
+_SHORTEST_FRAGMENT = 8
+
+
+def host_rules(names: PrivateNames, aliases: Aliases) -> list[Rule]:
+    known = {host.lower() for host in names.hosts}
+    distinctive = having(Strength.DISTINCTIVE, known)
+    ordinary = having(Strength.ORDINARY, names.hosts)
+    every_host = "\n".join(distinctive)
+
+    def alias(match: re.Match[str]) -> str:
+        # With more digits it is another machine of the same series.
+        if match.groupdict().get("more") and match["name"][-1].isdigit():
+            return "<host>"
+        return aliases.host(match["name"])
+
+    def labelled(match: re.Match[str]) -> str | None:
+        name = match["it"]
+        if name.lower() in known:
+            return aliases.host(name)
+        return None if is_ordinary_word(name) or name[0].isdigit() else "<host>"
+
+    def hostlike(match: re.Match[str]) -> str | None:
+        name = match["it"]
+        if name.lower() in known:
+            return None if name.isdigit() else aliases.host(name)
+        is_file = re.search(rf"\.{_EXTENSIONS}$", name)
+        is_host = _HOSTLIKE.fullmatch(name) and not having(Strength.ORDINARY, [name])
+        return "<host>" if is_host and not is_file else None
+
+    def fragment(match: re.Match[str]) -> str | None:
+        text = match[0].lower()
+        is_cut = text in every_host and text not in known
+        return "<host>" if is_cut and not (text.isalpha() or text.isdigit()) else None
+
+    def qualified(match: re.Match[str]) -> str | None:
+        if re.fullmatch(PUBLIC_SITES, match[0]):
+            return None
+        first = match[0].partition(".")[0]
+        return aliases.host(first) if first.lower() in known else "<host>"
+
+    label = r"[A-Za-z0-9][A-Za-z0-9-]*"
+    return [
+        _PrefixRule(known, aliases),
+        Rule(
+            rf"(?i)(?P<name>{any_of(distinctive)})(?P<more>(?<=\d)\d+)?(?-i:{_DOMAIN})",
+            alias,
+            names=distinctive,
+        ),
+        *_word_rules(known, alias, _DOMAIN),
+        Rule(
+            r"(?:(?i:\bon|\bhosts?|\bhostname|\bmachine) |@)"
+            rf"(?P<it>(?P<name>{any_of(ordinary)}){_DOMAIN})(?![\w/-]|[ .]\d| ranks?\b)",
+            lambda match: None if _is_count(match) else alias(match),
+            names=ordinary,
+        ),
+        Rule(
+            r"(?<![A-Za-z])(?i:host(?:_?name)?|node_?name|node_?list|master_addr|server_name)"
+            rf"""["']? {{0,8}}(?:=|:(?!:)) ?["']?(?P<it>{_NAME})(?:\[[\d,-]+\])?""",
+            labelled,
+        ),
+        Rule(
+            r"\b(?i:on host|on node|host|hostname|remote peer|from peer|connect\w* to|closed by"
+            rf"|srun: error:|\d ON) (?P<it>{_NAME})",
+            hostlike,
+        ),
+        Rule(
+            rf"(?<![\w.-])(?P<it>{_NAME})(?:\]?:\d{{4,5}}(?!\w|[.:]\d)|<\d+>|, \d{{5}}\))", hostlike
+        ),
+        Rule(
+            r"(?:ip|ec2)-(?:\d{1,3}(?:-\d{1,3}){3}|[0-9A-Fa-f]{8})"
+            rf"{_DOMAIN}|(?<![\d-])(?:10|172|192)(?:-\d{{1,3}}){{3}}(?![\d-]){_DOMAIN}",
+            "<host>",
+        ),
+        Rule(rf"(?<![\w.-])(?:{label}\.)+(?:com|org|edu|gov|mil|localdomain)(?![\w(-])", qualified),
+        Rule(
+            rf"(?<![\w.-])(?:{label}[0-9-][A-Za-z0-9]*(?:\.[a-z][a-z0-9-]*)*|{label}(?:\.{label})*"
+            r"\.(?:svc|cluster|corp|ac|co))\.(?:net|io|ai|internal|local|lan|cluster|corp|cloud"
+            r"|intra|hpc|de|uk|fr|ch|jp|cn|ca|eu|fi|se|nl|it|es|au|kr)(?![\w(-]|\.[a-z])",
+            qualified,
+        ),
+        Rule(
+            rf"[A-Za-z0-9-]{{{_SHORTEST_FRAGMENT},}}",
+            fragment,
+            names={
+                host[at : at + _SHORTEST_FRAGMENT]
+                for host in distinctive
+                for at in range(len(host) - _SHORTEST_FRAGMENT + 1)
+            },
+        ),
+    ]
+
+
+def _is_count(match: re.Match[str]) -> bool:
+    """`on 2 GPUs` names no host, even if there is one called 2."""
+    return match["name"].isdigit() and match[0].lower().startswith("on ")
+
+
+class _PrefixRule(Rule):
+    """NCCL's `host:pid:tid`, which a torn line leaves glued to other text or cut short."""
+
+    def __init__(self, known: set[str], aliases: Aliases) -> None:
+        super().__init__(
+            r"(?<![\w.-])([\w.-]*):(\d+):(\d+)(?= \[\d+\]| NCCL)"
+            r"|(?<![\w.-])([\w.-]*):(\d{3,}):(\d{3,})",
+            "",
+        )
+        self.hint = r":[0-9]+:[0-9]"
+        self._known = known
+        self._aliases = aliases
+
+    def spans(self, text: str) -> Iterator[Span]:
+        for match in self._regex.finditer(text):
+            host = 1 if match[1] is not None else 4
+            start, end = match.span(host)
+            name = match[host].lower()
+            if re.search(rf"\.{_EXTENSIONS}$", name):
+                continue
+            cut = next((at for at in range(len(name)) if name[at:] in self._known), None)
+            if cut is not None and (cut == 0 or not name[cut:].isdigit()):
+                yield start + cut, end, self._aliases.host(name[cut:])
+            elif name:
+                yield start, end, "<host>"
+            for pid in (host + 1, host + 2):
+                yield *match.span(pid), self._aliases.of("pid", match[pid])
+
+
+def name_rules(names: PrivateNames) -> list[Rule]:
+    numbers = [job for job in names.jobs if job.isdigit() and len(job) >= 4]
+    users = having(Strength.ORDINARY, names.users)
+    hosts = sorted(names.hosts)
+    return [
+        Rule(f"(?i){any_of(names.secrets)}", "<secret>", names=names.secrets),
+        PathRule(
+            rf"(?i:{any_of(names.paths)})(?:{SEGMENT})?(?:/+{SEGMENT})*", names=sorted(names.paths)
+        ),
+        *_anywhere_or_as_word(names.domains, "<domain>"),
+        *_anywhere_or_as_word(names.users, "<user>"),
+        *_anywhere_or_as_word(names.jobs, "<job>"),
+        Rule(
+            rf"(?<!\d)(?<!\d\.)(?<!count )(?<![sS]ize[ =])(?<!In=)(?<!Out=){any_of(numbers)}"
+            r"(?!\d| [bB]ytes)",
+            "<job>",
+            names=numbers,
+        ),
+        Rule(
+            rf"(?i:\buser |\bowner |\bas |uid=\d+\(|-of-|~)(?P<it>{any_of(users)})(?![\w-]| \d)",
+            "<user>",
+            names=users,
+        ),
+        Rule(rf"(?<![\w.-]){any_of(users)}(?=@)", "<user>", names=users),
+        Rule(rf"(?<![\w.-])[\w.-]+(?=@(?i:{any_of(hosts)})(?!\w))", "<user>", names=["@"]),
+        Rule(
+            r"""(?<![A-Za-z])(?i:user(?:_?name)?|logname)["']?(?:=|: )["']?(?P<it>[\w.-]+)""",
+            "<user>",
+        ),
+    ]
+
+
+def _anywhere_or_as_word(names: set[str], placeholder: str) -> list[Rule]:
+    distinctive = having(Strength.DISTINCTIVE, {name.lower() for name in names})
+    return [
+        Rule(f"(?i){any_of(distinctive)}", placeholder, names=distinctive),
+        *_word_rules(names, placeholder),
+    ]
+
+
+def _word_rules(names: set[str], replace: str | Replace, after: str = "") -> list[Rule]:
+    words = having(Strength.WORD, {name.lower() for name in names})
+    longer = [word for word in words if len(word) > 2]
+    # Two letters are too often a part of a kernel's name.
+    pairs = [word for word in words if len(word) <= 2]
+    return [
+        Rule(
+            rf"(?<![A-Za-z])(?P<name>(?i:{any_of(longer)}))(?![A-Za-z])"
+            rf"(?P<more>(?<=\d)\d+)?{after}",
+            replace,
+            names=longer,
+        ),
+        Rule(rf"(?<![\w/-])(?P<name>(?i:{any_of(pairs)}))(?![\w/-]){after}", replace, names=pairs),
+    ]

@@ -1,0 +1,210 @@
+"""Treating each column, and each value of a finding, as its `Privacy` demands."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import msgspec
+import polars as pl
+
+from ranktrace.findings import Evidence, Finding
+from ranktrace.publish.names import PrivateNames
+from ranktrace.publish.sanitize import shapes
+from ranktrace.publish.sanitize.aliases import Aliases
+from ranktrace.publish.sanitize.allowlist import HIDDEN, Allowlist
+from ranktrace.publish.sanitize.filenames import Distinct, file_name_rules, public_file_name
+from ranktrace.publish.sanitize.known import host_rules, name_rules
+from ranktrace.publish.sanitize.learn import Seen
+from ranktrace.publish.sanitize.rule import Rule, any_of
+from ranktrace.publish.sanitize.text import Scrubber
+from ranktrace.publish_settings import PublishSettings
+from ranktrace.tables import TABLES
+from ranktrace.tables.schema import Privacy
+
+# Range names and categories that come from ranktrace, PyTorch or NCCL, and not from the user.
+_NOT_THE_USERS = re.compile(
+    r"annotation|collective|operator|cuda|gc|stage|runtime|python|MainThread|NCCL|ProfilerStep#\d+"
+    r"|(?:aten|c10d)::\w+|(?:nccl|gloo):[a-z_]+|(?:nccl|cuda)[A-Z][A-Za-z]+"
+    r"|probe/[a-z_]+/[a-z\d_]+/\d+/call=\d+/rank=\d+"
+)
+_RUN_COLUMNS = ("run", "debug_config", "variant")
+
+
+def privacy_of(table: str, column: str) -> Privacy:
+    """A column that no schema describes is taken for free text."""
+    described = TABLES[table].columns.get(column) if table in TABLES else None
+    return described.privacy if described else Privacy.TEXT
+
+
+class Sanitizer:
+    def __init__(
+        self, names: PrivateNames, aliases: Aliases, seen: Seen, settings: PublishSettings
+    ) -> None:
+        self._aliases = aliases
+        self._settings = settings
+        self._allowlist = Allowlist(settings)
+        for host in seen.hosts:
+            aliases.host(host)
+        for communicator in seen.communicators:
+            aliases.communicator(communicator)
+        for pid in seen.processes:
+            aliases.process(pid)
+
+        by_shape = [
+            *shapes.secret_rules(self._allowlist),
+            *shapes.path_rules(),
+            *shapes.address_rules(),
+            *shapes.id_rules(aliases),
+        ]
+        foreign = names.without_own_words()
+        self._words = Scrubber(
+            [*host_rules(foreign, aliases), *name_rules(foreign), *by_shape], settings.patterns
+        )
+        rules = [
+            *host_rules(names, aliases),
+            *name_rules(names),
+            *by_shape,
+            *shapes.bare_hex_rules(aliases),
+            *(shapes.frame_rules(aliases) if settings.alias_frames else ()),
+        ]
+        in_file_names = Scrubber([*file_name_rules(names, aliases), *rules], settings.patterns)
+        self._file = Distinct(
+            partial(public_file_name, scrub=in_file_names.text, names=names, aliases=aliases)
+        )
+        quoted = [file for file in seen.files if self._file(file) != file or "/" in file]
+        quoted = [file for file in quoted if "." in file or "/" in file]
+        file_rule = Rule(
+            rf"(?<![\w./-]){any_of(quoted)}(?![\w/])",
+            lambda match: self._file(match[0]),
+            names=quoted,
+        )
+        self._text = Scrubber([file_rule, *rules], settings.patterns)
+        self.run_name = Distinct(self._text.text)
+
+    def frame(self, table: str, frame: pl.DataFrame) -> pl.DataFrame:
+        frame = frame.drop(name for name in frame.columns if self._is_withheld(table, name))
+        if table == "settings":
+            values = [self._setting(*row) for row in frame.select("name", "value").rows()]
+            frame = frame.with_columns(value=pl.Series(values, dtype=pl.String))
+        cleaned = frame.with_columns(self._column(table, column) for column in frame)
+        if table == "facts":
+            values = [self._fact(*row) for row in frame.select("name", "value").rows()]
+            cleaned = cleaned.with_columns(value=pl.Series(values, dtype=pl.String))
+        return cleaned
+
+    def finding(self, finding: Finding, run: str) -> Finding:
+        def cleaned(privacy: Privacy, value: str | None) -> Any:
+            return self._value(privacy, value)
+
+        return msgspec.structs.replace(
+            finding,
+            run=self.run_name(run),
+            hosts=[self._aliases.host(host) for host in finding.hosts],
+            summary=self._text.text(finding.summary),
+            advice=self._text.text(finding.advice),
+            operation=cleaned(Privacy.TEXT, finding.operation),
+            group=cleaned(Privacy.TEXT, finding.group),
+            call_site=cleaned(Privacy.FRAME, finding.call_site),
+            activity=cleaned(Privacy.RANGE, finding.activity),
+            evidence=[self._evidence(evidence) for evidence in finding.evidence],
+        )
+
+    def config(self, config: Mapping[str, Any]) -> dict[str, Any]:
+        published: dict[str, Any] = self._allowlist.config(config, self._words.text)
+        if "run_id" in published:
+            published["run_id"] = self._text.text(config["run_id"])
+        return published
+
+    def _evidence(self, evidence: Evidence) -> Evidence:
+        table, row = evidence.table, dict(evidence.row)
+        if table == "settings" and row.get("value") is not None:
+            row["value"] = self._setting(row.get("name"), str(row["value"]))
+        return Evidence(
+            table,
+            {
+                name: self._value(privacy_of(table, name), self._prepared(table, name, value))
+                for name, value in row.items()
+                if not self._is_withheld(table, name)
+            },
+        )
+
+    def _is_withheld(self, table: str, column: str) -> bool:
+        return privacy_of(table, column) is Privacy.PRIVATE
+
+    def _setting(self, name: str | None, value: str | None) -> str | None:
+        return value if value is None or self._allowlist.allows(name or "", value) else HIDDEN
+
+    def _fact(self, name: str | None, value: str | None) -> str | None:
+        if value is None:
+            return None
+        # The label keeps four numbers from being taken for an address.
+        label = "version " if (name or "").endswith("version") else ""
+        return self._text.text(label + value).removeprefix(label)
+
+    def _prepared(self, table: str, column: str, value: Any) -> Any:
+        """nsys can put the enclosing range before a kernel's name."""
+        if column == "kernel_name" and self._settings.alias_ranges and "/" in (value or ""):
+            name, _, kernel = value.rpartition("/")
+            return f"{self._value(Privacy.RANGE, name)}/{kernel}"
+        return value
+
+    def _column(self, table: str, column: pl.Series) -> pl.Series:
+        privacy = privacy_of(table, column.name)
+        if column.null_count() == len(column):
+            return column
+        if column.dtype.is_float():
+            return column if column.is_finite().all() else column.set(~column.is_finite(), None)
+        if column.dtype != pl.String and privacy is not Privacy.PROCESS:
+            return column
+        if column.name in _RUN_COLUMNS:
+            return _map_distinct(column, self.run_name)
+        if column.name == "kernel_name" and self._settings.alias_ranges:
+            column = _map_distinct(column, partial(self._prepared, table, column.name))
+        if alias := self._aliaser(privacy):
+            return _map_distinct(column, alias)
+        # Our own words can have come from a torn line.
+        return (self._words if privacy is Privacy.SAFE else self._text).column(column)
+
+    def _value(self, privacy: Privacy, value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return [self._value(privacy, item) for item in value]
+        if isinstance(value, Mapping):
+            return {self._text.text(str(k)): self._value(privacy, v) for k, v in value.items()}
+        if value is None or (isinstance(value, float) and not math.isfinite(value)):
+            return None
+        if isinstance(value, int | float) and privacy is not Privacy.PROCESS:
+            return value
+        if alias := self._aliaser(privacy):
+            return alias(value)
+        return (self._words if privacy is Privacy.SAFE else self._text).text(str(value))
+
+    def _aliaser(self, privacy: Privacy) -> Callable[[Any], Any] | None:
+        match privacy:
+            case Privacy.HOST:
+                return self._aliases.host
+            case Privacy.COMMUNICATOR:
+                return self._aliases.communicator
+            case Privacy.PROCESS:
+                return self._aliases.process
+            case Privacy.FILE:
+                return self._file
+            case Privacy.FRAME if self._settings.alias_frames:
+                return partial(self._aliases.of, "frame")
+            case Privacy.RANGE if self._settings.alias_ranges:
+                return self._range_alias
+        return None
+
+    def _range_alias(self, name: str) -> str:
+        if _NOT_THE_USERS.fullmatch(name):
+            return self._text.text(name)
+        return self._aliases.of("range", name)
+
+
+def _map_distinct(column: pl.Series, replace: Callable[[Any], Any]) -> pl.Series:
+    old = column.unique(maintain_order=True).drop_nulls()
+    new = pl.Series([replace(value) for value in old], dtype=column.dtype)
+    return column.replace_strict(old, new, default=None)

@@ -1,0 +1,111 @@
+"""Scrubbing free text, one value or a column at a time."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+
+import polars as pl
+
+from ranktrace.publish.sanitize.allowlist import HIDDEN
+from ranktrace.publish.sanitize.rule import Rule, Span, apply_spans
+
+# Just under what a spreadsheet's cell holds.
+_LONGEST_TEXT = 30_000
+# Colour codes and control characters can stand in the middle of a name.
+_UNPRINTABLE = r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f\u200b-\u200f\u202a-\u202e\ufeff]"
+_UNPRINTABLE_REGEX = re.compile(_UNPRINTABLE)
+# With fewer values, asking polars which rules apply costs more than trying them all.
+_HINTS_FROM = 64
+_MOST_REMEMBERED = 200_000
+
+# Most of a large log is COLL lines. Each differs from the others, but only before ` count `.
+_CALL_HEAD = (
+    r"^(?:AllReduce|AllGather|ReduceScatter|Broadcast|Reduce|Send|Recv|All[tT]oAllv?|Gather|Scatter)"
+    r": opCount [0-9a-f]{1,8} sendbuff 0x[0-9a-f]{6,16} recvbuff 0x[0-9a-f]{6,16} count "
+)
+_CALL_BUFFERS = " sendbuff <ptr> recvbuff <ptr>"
+
+
+class Scrubber:
+    def __init__(self, rules: Sequence[Rule], patterns: Sequence[str]) -> None:
+        self._rules = [rule for rule in rules if rule.names != []]
+        self._patterns = [re.compile(pattern) for pattern in patterns]
+        self._any_hint = "|".join(f"(?:{rule.hint})" for rule in self._rules if rule.hint)
+        self._remembered: dict[str, str] = {}
+
+    def text(self, text: str) -> str:
+        return self._scrub(text, self._rules)
+
+    def column(self, column: pl.Series) -> pl.Series:
+        """The same as `text` on each value."""
+        # A user's pattern can match across the cut that the shortcut makes.
+        if len(column) < _HINTS_FROM or self._patterns:
+            return self._by_distinct_value(column)
+        if not column.str.contains(": opCount ", literal=True).any():
+            return self._by_distinct_value(column)
+        text, is_call = pl.col("text"), pl.col("is_call")
+        parts = (
+            column.to_frame("text")
+            .lazy()
+            .with_columns(is_call=text.str.contains(_CALL_HEAD))
+            .select(
+                head=pl.when(is_call).then(
+                    text.str.head(text.str.find(" sendbuff ", literal=True))
+                ),
+                rest=text.str.slice(
+                    pl.when(is_call).then(text.str.find(" count ", literal=True)).otherwise(0)
+                ),
+            )
+            .collect()
+        )
+        rest = self._by_distinct_value(parts["rest"])
+        whole = (pl.col("head") + _CALL_BUFFERS + pl.col("rest")).fill_null(pl.col("rest"))
+        return parts.with_columns(rest).select(whole.alias(column.name)).to_series()
+
+    def _by_distinct_value(self, column: pl.Series) -> pl.Series:
+        if len(self._remembered) > _MOST_REMEMBERED:
+            self._remembered.clear()
+        distinct = column.unique(maintain_order=True).drop_nulls()
+        values = distinct.to_list()
+        fresh = [value for value in values if value not in self._remembered]
+        for value, rules in zip(fresh, self._applicable(fresh), strict=True):
+            untouched = not rules and not self._patterns
+            self._remembered[value] = value if untouched else self._scrub(value, rules)
+        changed = {old: new for old in values if (new := self._remembered[old]) != old}
+        return column.replace(changed) if changed else column
+
+    def _applicable(self, values: list[str]) -> list[Sequence[Rule]]:
+        """For each value, the rules that can match it."""
+        if len(values) < _HINTS_FROM:
+            return [self._rules] * len(values)
+        text = pl.col("text")
+        frame = pl.DataFrame({"text": values}).with_row_index()
+        names = [name for rule in self._rules for name in rule.names or ()]
+        unusual = text.str.contains(r"[^ -~]") | (text.str.len_bytes() > _LONGEST_TEXT)
+        suspects = frame.filter(text.str.contains(self._any_hint) | _holds(text, names))
+        masks = suspects.select(
+            (text.str.contains(rule.hint) if rule.hint else _holds(text, rule.names)).alias(str(at))
+            for at, rule in enumerate(self._rules)
+        )
+        chosen: dict[int, list[Rule]] = defaultdict(list)
+        for rule, mask in zip(self._rules, masks, strict=True):
+            for index in suspects["index"].filter(mask):
+                chosen[index].append(rule)
+        chosen.update(dict.fromkeys(frame.filter(unusual)["index"], self._rules))
+        return [chosen.get(index, ()) for index in range(len(values))]
+
+    def _scrub(self, text: str, rules: Sequence[Rule]) -> str:
+        if len(text) > _LONGEST_TEXT:
+            # At a space, since half a name would not be recognized.
+            text = text[:_LONGEST_TEXT].rpartition(" ")[0] + " [cut]"
+        text = _UNPRINTABLE_REGEX.sub("", text)
+        spans: list[Span] = [span for rule in rules for span in rule.spans(text)]
+        for pattern in self._patterns:
+            spans += [(*match.span(), HIDDEN) for match in pattern.finditer(text) if match[0]]
+        return apply_spans(text, spans) if spans else text
+
+
+def _holds(text: pl.Expr, names: list[str] | None) -> pl.Expr:
+    return text.str.contains_any(names, ascii_case_insensitive=True) if names else text.is_null()

@@ -1,0 +1,119 @@
+"""Writing the public tables: sanitized in batches, as CSV or, when long, as Parquet."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+import polars as pl
+from polars.io.plugins import register_io_source
+
+from ranktrace.evidence import RunEvidence
+from ranktrace.publish.sanitize.sanitizer import Sanitizer, privacy_of
+from ranktrace.results import COLUMN_TYPES, TEXT_MARK, TableEntry
+from ranktrace.tables import TABLES
+from ranktrace.tables.schema import Privacy
+
+MOST_CSV_ROWS = 100_000
+# These exist in every result, with a header only where nothing was observed.
+ALWAYS_PRESENT = (
+    "measurement_summary",
+    "nccl_debug_evidence",
+    "flight_recorder_summary",
+    "nsys_kernel_summary",
+    "nvtx_range_summary",
+    "checks",
+    "kernels",
+    "spans",
+    "stages",
+    "collectives",
+    "bandwidth",
+    "breakdown",
+    "overhead",
+)
+
+_BATCH_ROWS = 200_000
+_RUN_COLUMNS = {"run": pl.String(), "debug_config": pl.String()}
+_LOOKS_LIKE_FORMULA = rf"^(?:\s*[=+@-]|[\t\r{TEXT_MARK}])"
+
+
+def public_schema(table: str) -> pl.Schema:
+    columns = TABLES[table].schema.items() if table in TABLES else ()
+    kept = {name: kind for name, kind in columns if privacy_of(table, name) is not Privacy.PRIVATE}
+    return pl.Schema({**_RUN_COLUMNS, **kept})
+
+
+def write_tables(
+    folder: Path,
+    runs: Sequence[RunEvidence],
+    campaign: Mapping[str, pl.DataFrame],
+    sanitizer: Sanitizer,
+) -> dict[str, TableEntry]:
+    (folder / "tables").mkdir()
+    entries = {}
+    public = [table.name for table in TABLES.values() if table.public]
+    for table in dict.fromkeys([*public, *ALWAYS_PRESENT, *campaign]):
+        if table in campaign:
+            frame = sanitizer.frame(table, _with_public_types(table, campaign[table]))
+            schema, rows, batches = frame.schema, frame.height, iter([frame])
+        else:
+            schema, batches = public_schema(table), run_batches(table, runs, sanitizer)
+            rows = sum(run.tables.rows(table) for run in runs) if table in TABLES else 0
+        if not (rows or table in ALWAYS_PRESENT or table in campaign):
+            continue
+        file = f"tables/{table}.{'parquet' if rows > MOST_CSV_ROWS else 'csv'}"
+        write = _write_parquet if rows > MOST_CSV_ROWS else _write_csv
+        write(folder / file, schema, batches if rows else iter(()))
+        type_names = {kind: name for name, kind in COLUMN_TYPES.items()}
+        entries[table] = TableEntry(file, rows, {n: type_names[t] for n, t in schema.items()})
+    return dict(sorted(entries.items()))
+
+
+def run_batches(
+    table: str, runs: Sequence[RunEvidence], sanitizer: Sanitizer
+) -> Iterator[pl.DataFrame]:
+    for run in runs:
+        rows = run.tables.rows(table)
+        if not rows:
+            continue
+        labels = [
+            pl.lit(name and sanitizer.run_name(name), pl.String).alias(column)
+            for column, name in zip(_RUN_COLUMNS, (run.run, run.debug_config), strict=True)
+        ]
+        source = run.tables.scan(table)
+        # Slices, unlike a stream's batches, are the same every time, and aliases with them.
+        for start in range(0, rows, _BATCH_ROWS):
+            batch = sanitizer.frame(table, source.slice(start, _BATCH_ROWS).collect())
+            yield batch.select(*labels, pl.exclude(*_RUN_COLUMNS))
+
+
+def _with_public_types(table: str, frame: pl.DataFrame) -> pl.DataFrame:
+    def public_type(kind: pl.DataType) -> pl.DataType:
+        if kind.is_integer():
+            return pl.Int64()
+        if kind.is_float():
+            return pl.Float64()
+        return kind if kind == pl.Boolean else pl.String()
+
+    described = public_schema(table)
+    types = {name: public_type(kind) for name, kind in frame.schema.items()} | described
+    return frame.with_columns(
+        (pl.col(name) if name in frame else pl.lit(None)).cast(kind).alias(name)
+        for name, kind in types.items()
+    ).select(*dict.fromkeys([*described, *types]))
+
+
+def _write_csv(path: Path, schema: pl.Schema, batches: Iterator[pl.DataFrame]) -> None:
+    text = pl.col(pl.String)
+    marked = pl.when(text.str.contains(_LOOKS_LIKE_FORMULA)).then(TEXT_MARK + text).otherwise(text)
+    with path.open("w", encoding="utf-8", newline="") as file:
+        file.write(pl.DataFrame(schema=schema).write_csv())
+        for batch in batches:
+            file.write(batch.with_columns(marked.name.keep()).write_csv(include_header=False))
+
+
+def _write_parquet(path: Path, schema: pl.Schema, batches: Iterator[pl.DataFrame]) -> None:
+    source = register_io_source(lambda *_: (batch.rechunk() for batch in batches), schema=schema)
+    source.sink_parquet(
+        path, compression="zstd", compression_level=1, statistics=False, row_group_size=_BATCH_ROWS
+    )

@@ -1,0 +1,58 @@
+"""The one sentence that a reader sees first."""
+
+from __future__ import annotations
+
+import polars as pl
+
+from ranktrace.publish.markdown import counted, ranks
+from ranktrace.publish.published import Published
+from ranktrace.results import RunEntry
+
+_SUCCESSES = (None, "ok", "stopped")
+
+
+def failed_runs(published: Published) -> list[RunEntry]:
+    return [run for run in published.manifest.runs if run.status not in _SUCCESSES]
+
+
+def failed_checks(published: Published) -> pl.DataFrame:
+    return published.scan("checks").filter(pl.col("status") == "fail").collect()
+
+
+def verdict(published: Published) -> tuple[str, str]:
+    """A headline and what qualifies it, as plain text."""
+    problems = [
+        counted(count, noun)
+        for count, noun in (
+            (len(published.findings), "finding"),
+            (len(failed_runs(published)), "failed run"),
+            (failed_checks(published).height, "failed check"),
+        )
+        if count
+    ]
+    if published.findings:
+        first = published.findings[0]
+        who = f", rank{'s' * (len(first.ranks) > 1)} {ranks(first.ranks)}" if first.ranks else ""
+        return f"{first.cause.replace('_', ' ').capitalize()}{who}.", f"{', '.join(problems)}."
+    if problems:
+        return f"{', '.join(problems)}.", "The evidence does not show a cause."
+    if gaps := _gaps(published):
+        return "No problem found, but the evidence is too thin to rule one out.", " ".join(gaps)
+    passed = published.scan("checks").filter(pl.col("status") == "pass").collect().height
+    launched = sum(run.status is not None for run in published.manifest.runs)
+    ended = f"{counted(launched, 'run')} ended as planned and " if launched else ""
+    return "No problem found.", f"{ended}{counted(passed, 'check')} passed."
+
+
+def _gaps(published: Published) -> list[str]:
+    """What keeps the absence of findings from meaning that the job is well."""
+    gaps = []
+    timed = published.scan("collectives").filter(pl.col("duration_ns").is_not_null())
+    compared = timed.filter(pl.col("wait_ns").is_not_null()).head(1).collect().height
+    if not compared and not published.rows("measurement_summary"):
+        gaps.append("No collective was timed on several ranks, so a slow rank would not show.")
+    if not any(run.status for run in published.manifest.runs):
+        gaps.append("The files do not say how the job ended.")
+    if damaged := sum(file.status in ("partial", "failed") for file in published.manifest.inputs):
+        gaps.append(f"{counted(damaged, 'input')} could not be read in full.")
+    return gaps
