@@ -79,10 +79,12 @@ STAGES = Table(
         "vram_end_gb": FLOAT,
         "start_ns": INT,
         "host": HOST,
+        "origin": WORD,  # automatic, output (a matching line) or script (its own StageProfiler)
     },
 )
 
-# The stage sampler's readings of its own process.
+# The stage sampler's readings of its own process. Percentages cover the time since the rank's
+# previous row; the gap between rows doubles as a long job goes on.
 PROCESS_SAMPLES = Table(
     "process_samples",
     {
@@ -94,5 +96,20 @@ PROCESS_SAMPLES = Table(
         "run_queue_pct": FLOAT,  # time the main thread was ready to run and had no core
         "threads": INT,
         "vram_gb": FLOAT,
+    },
+)
+
+# The functions in which a rank's main thread spent most time, from cProfile.
+TOP_FUNCTIONS = Table(
+    "top_functions",
+    {
+        "rank": INT,
+        "function": FRAME,
+        "filename": FRAME,  # empty for a built-in
+        "line": INT,
+        "calls": INT,
+        "own_seconds": FLOAT,
+        "cumulative_seconds": FLOAT,  # with the functions it called
+        "host": HOST,
     },
 )
