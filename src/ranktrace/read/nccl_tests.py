@@ -27,6 +27,7 @@ class Run:
     program: str | None = None
     library: int | None = None
     average: float | None = None
+    ranks_per_process: int = 1
     devices: list[dict[str, Any]] = field(default_factory=list)
     results: list[dict[str, Any]] = field(default_factory=list)
     _groups: Counter[int] = field(default_factory=Counter)
@@ -46,9 +47,10 @@ class Run:
         """Of each communicator, if the list of devices is whole and they are all of one size."""
         sizes = set(self._groups.values())
         whole = {device["rank"] for device in self.devices} == set(range(len(self.devices)))
-        return sizes.pop() if whole and len(sizes) == 1 else None
+        cut = len(self.devices) % max(self.ranks_per_process, 1)
+        return sizes.pop() if whole and not cut and len(sizes) == 1 else None
 
-    def add_result(self, row: Mapping[str, Any], placement: str, *figures: object) -> None:
+    def add_result(self, row: Mapping[str, Any], placement: str | None, *figures: object) -> None:
         time, algbw, busbw, wrong = map(_number, figures)
         self.results.append(
             {
@@ -88,7 +90,7 @@ def write_runs(runs: Sequence[Run], out: TableWriter) -> None:
         if run.library:
             facts["nccl_version", _version(run.library), ""] = None
     devices = [device for run in runs for device in run.devices]
-    hosts = sorted({device["host"] for device in devices})
+    hosts = sorted({device["host"] for device in devices} - {"localhost"})
     out.write_rows("nccl_tests", results)
     out.write_rows("log_processes", devices)
     out.write_rows("identifiers", ({"kind": "host", "value": host} for host in hosts))
@@ -115,6 +117,9 @@ def _fits_columns(op: str, row: Mapping[str, Any]) -> bool:
     reduces = row.get("redop", "none") not in ("none", "")
     # sendrecv prints a reduction that it does not use, and some releases a root of 0 for all.
     if reduces != (op in _REDUCING) and op != "send_recv":
+        return False
+    # The old layout heads a redop column for alltoall and leaves it blank; all_gather has none.
+    if (op, row.get("redop")) in (("all_gather", ""), ("all_to_all", None)):
         return False
     return op not in _ROOTED or row.get("root", "-1") != "-1"
 

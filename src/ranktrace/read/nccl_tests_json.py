@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from itertools import product
 from pathlib import PurePosixPath
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
@@ -18,7 +19,7 @@ from ranktrace.store import TableWriter
 KIND = "nccl_tests"
 
 _START = re.compile(rb'\s*\{.{0,200}"start_time"\s*:.{0,200}"args"\s*:', re.DOTALL)
-_BARE_WORD = re.compile(r'("(?:[^"\\]|\\.)*+")|-?\b(?:nan|inf)\b')
+_INFINITE = re.compile(r"(?<=:)\s?-?inf(?=[,}])")
 _NAMING = {
     "host": re.compile(r"HOSTNAME|HOST|MASTER_ADDR|SLURMD_NODENAME|SLURM_SUBMIT_HOST"),
     "user": re.compile(r"USER|LOGNAME|SLURM_JOB_USER"),
@@ -58,6 +59,8 @@ class _Device(msgspec.Struct):
 
 
 class _Config(msgspec.Struct):
+    nthreads: Annotated[int, msgspec.Meta(ge=1, le=1024)] = 1
+    ngpus: Annotated[int, msgspec.Meta(ge=1, le=1024)] = 1
     devices: list[_Device] = []
 
 
@@ -76,7 +79,7 @@ def recognizes(source: Source) -> bool:
 
 def read(source: Source, out: TableWriter) -> Outcome:
     text = source.read_all(limits.MAX_DUMP_BYTES).decode("utf-8-sig", errors="replace")
-    report, whole = _decode(_BARE_WORD.sub(lambda match: match[1] or "null", text))
+    report, whole = _decode(_INFINITE.sub("null", text))
     if not report.results and not report.config.devices:
         return Outcome(KIND, "skipped", "holds no nccl-tests results")
     average = report.average_bus_bandwidth
@@ -88,10 +91,7 @@ def read(source: Source, out: TableWriter) -> Outcome:
         library=report.nccl_version,
         average=average if isinstance(average, int | float) else None,
     )
-    for each in report.config.devices:
-        run.add_device(
-            each.rank, each.group, each.hostname, each.pid, each.device, each.device_info
-        )
+    _add_devices(run, report.config)
     for result in report.results:
         row = {"bytes": result.size, "count": result.count, "type": result.type}
         row |= {"redop": result.redop, "root": str(result.root).strip()}
@@ -102,6 +102,19 @@ def read(source: Source, out: TableWriter) -> Outcome:
     write_runs([run], out)
     out.write_rows("identifiers", _identifiers(report.env))
     return Outcome(KIND) if whole else Outcome(KIND, "partial", "cut short: the test did not end")
+
+
+def _add_devices(run: Run, config: _Config) -> None:
+    """Of a process with several GPUs, only the first is listed."""
+    per_process = config.nthreads * config.ngpus
+    if any(each.rank % per_process for each in config.devices):
+        per_process = 1
+    if per_process * len(config.devices) > limits.MAX_RANKS:
+        raise UnreadableError(f"lists more than the limit of {limits.MAX_RANKS:,} ranks")
+    for each, step in product(config.devices, range(per_process)):
+        device = None if each.device is None else each.device + step
+        name = None if step else each.device_info
+        run.add_device(each.rank + step, each.group, each.hostname, each.pid, device, name)
 
 
 def _decode(text: str) -> tuple[_Report, bool]:

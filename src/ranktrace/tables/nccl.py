@@ -65,6 +65,7 @@ COMMUNICATORS = Table(
         "device": INT,
         "ordinal": INT,  # of its Init line: an address can be used again
         "transport": TEXT,  # the kinds that its links use, sorted and joined by +
+        "nodes": INT,  # as NCCL counts them: GPUs that share only the network count apart
         "comm_id": PRIVATE_TEXT,
         "parent_ordinal": PRIVATE_INT,  # of the row that it was split from
         "split": PRIVATE_TEXT,  # which split of its parent, and which colour
@@ -189,7 +190,7 @@ NCCL_TESTS = Table(
         "bytes": INT,
         "count": INT,
         "nranks": INT,
-        "placement": WORD,  # out_of_place or in_place
+        "placement": WORD,  # out_of_place or in_place; null if a row has only one of them
         "time_us": FLOAT,
         "algbw_gb_s": FLOAT,
         "busbw_gb_s": FLOAT,

@@ -34,7 +34,6 @@ class _Communicator:
     place: Place
     columns: dict[str, Any] = field(default_factory=dict)
     has_trees: bool = False
-    splits: int = 0
 
 
 class Communicators:
@@ -100,7 +99,7 @@ class Communicators:
     def _describe(self, made: _Communicator, fields: Fields) -> None:
         made.columns |= {
             name: fields[name]
-            for name in ("comm", "comm_rank", "nranks", "comm_id")
+            for name in ("comm", "comm_rank", "nranks", "nodes", "comm_id")
             if name in fields
         }
         self._alive[made.place.host, made.place.pid, fields["comm"]] = made
@@ -122,11 +121,8 @@ class Communicators:
         if "parent" in fields and "split" not in made.columns:
             parent = self._alive.get((place.host, place.pid, fields["parent"]))
             if parent:
-                parent.splits += 1
                 made.columns["parent_ordinal"] = parent.place.ordinal
-            # A rank that sits out a split logs nothing, so before 2.24 the count can be short.
-            which = fields.get("child", f"~{parent.splits if parent else ''}")
-            made.columns["split"] = f"{which}/{fields['color']}"
+            made.columns["split"] = f"{fields.get('child', '')}/{fields['color']}"
 
     def _link(self, place: Place, fields: Fields) -> None:
         direction = fields.get("direction", "send")
@@ -134,6 +130,9 @@ class Communicators:
         if direction == "receive" and "target" in fields:
             near, far = far, near
         made = self._making.get(place[:4])
+        # The oldest versions log nothing before the links, and make all of them at the start.
+        if fields.get("word") == "Ring":
+            made = self._being_made(place, {})
         if made and made.columns.get("comm_rank", fields[near]) != fields[near]:
             made = None
         network = fields["transport"] not in ("P2P", "SHM")

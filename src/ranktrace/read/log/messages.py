@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Mapping
 from functools import lru_cache
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from ranktrace.ops import COUNTED_PER_RANK, DTYPE_BYTES, NCCL_DTYPES, canonical_op
@@ -31,7 +32,7 @@ class Message(NamedTuple):
     kind: str
     torn: bool = False
     shape: str | None = None  # the name of its entry in `_SHAPES`
-    fields: Fields = {}
+    fields: Fields = MappingProxyType({})
 
 
 def _named(names: tuple[str, ...], logged: str) -> str | None:
@@ -153,7 +154,8 @@ _SHAPES = {
     "link": _Shape(
         "transport",
         r"(?:Channel|Ring) \d+(?:/\d+)? : \d+(?:\[| -> \d+ (?:\[|via))",
-        rf"\w+ (?P<channel>{_N})(?:/\d+)? : (?P<source>{_N})(?:\[(?P<source_gpu>[0-9a-f]+)\])? -> "
+        rf"(?P<word>\w+) (?P<channel>{_N})(?:/\d+)? : "
+        rf"(?P<source>{_N})(?:\[(?P<source_gpu>[0-9a-f]+)\])? -> "
         rf"(?P<target>{_N})(?:\[(?P<target_gpu>[0-9a-f]+)\])? (?:\[(?P<direction>send|receive)\] )?"
         r"via (?P<via>direct shared memory|SHM(?:/(?:direct|CE))+"
         r"|P2P/(?:direct pointer|indirect/\d+\[\w+\]|[A-Z]+)(?:/\w+)*"
@@ -200,7 +202,8 @@ _SHAPES = {
         r"(?: busId (?P<bus>[0-9a-f]+))?"
         rf"(?: parent (?P<parent>{_ADDRESS})(?: (?:split|child)Count (?P<child>{_N}))?"
         r" color (?P<color>-?\d{1,10}) key -?\d+)?"
-        rf"(?: commId (?P<comm_id>{_ADDRESS}))?(?: (?!busId|commId|nvmlDev|cudaDev)[A-Za-z][\w ]*?)? ?"
+        rf"(?: commId (?P<comm_id>{_ADDRESS}))?"
+        r"(?: (?!busId|commId|nvmlDev|cudaDev)[A-Za-z][\w ]*?)? ?"
         r"- (?P<event>Init START|Init COMPLETE|Destroy COMPLETE|Abort COMPLETE"
         r"|(?:Destroy|Abort|Finalize|Revoke) [A-Z]+)",
         _communicator,

@@ -83,7 +83,9 @@ class NcclMessages:
 
         Its communicator gives it away: the process never made it, and hardly used it.
         """
-        named = rows.select("kind", *_USE).drop_nulls("comm").group_by("kind", *_USE).len()
+        named = (
+            rows.select("kind", *_USE).drop_nulls(["host", "comm"]).group_by("kind", *_USE).len()
+        )
         for kind, *use, lines in named.iter_rows():
             if kind == "coll_info":
                 self._uses[tuple(use)] += lines
@@ -95,8 +97,7 @@ class NcclMessages:
         spliced = [
             (*use, True)
             for use, lines in self._uses.items()
-            if use[0] is None
-            or (use not in self._declared and (lines == 1 or lines * _RARER < most[use[2]]))
+            if use not in self._declared and (lines == 1 or lines * _RARER < most[use[2]])
         ]
         schema = {name: _SCHEMA[name] for name in _USE} | {"spliced": pl.Boolean()}
         rows = rows.join(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,6 +15,7 @@ TRIGGER = rf"# +(?:nThread|Rank|Collective test|nccl-tests|size|bytes) |Avg bus|
 
 _PROGRAM = re.compile(r"# Collective test starting: (\S+)")
 _LIBRARY = re.compile(r"# nccl-tests version .* nccl-library=(\d{4,6})")
+_THREADS = re.compile(r"# nThread (\d{1,4}) nGpus (\d{1,4}) ")
 _DEVICE = re.compile(
     r"# +Rank +(\d{1,7}) (?:Group +(\d{1,7}) )?(?:Pid +(\d{1,10}) )?on +(\S+) device +(\d{1,4}) "
     r"\[[^\]]*\] ?(.*)"
@@ -31,6 +33,7 @@ _PLAIN_GROUP = ["time", "algbw", "busbw", "check"]
 class _Table:
     run: Run
     has_root: bool | None = None
+    heads_redop: bool = False
     groups: list[list[str]] = field(default_factory=lambda: [_PLAIN_GROUP] * 2)
     # The row that is still waiting for figures, and those it has.
     row: dict[str, Any] | None = None
@@ -51,7 +54,9 @@ class PerfTables:
         elif match := _LIBRARY.match(text):
             self._announced["library"] = int(match[1])
         elif text.startswith("# nThread"):
-            self._start(labels)
+            run = self._start(labels).run
+            if match := _THREADS.match(text):
+                run.ranks_per_process = int(match[1]) * int(match[2])
         elif match := _HEADER.match(text):
             _read_header(table or self._start(labels), match[1].split())
         elif match := _DEVICE.match(text):
@@ -62,32 +67,36 @@ class PerfTables:
             return
         elif match := _AVERAGE.match(text):
             table.run.average = float(match[1])
-            self._drop_row(self._tables.pop(labels.task))
+            self._close_row(self._tables.pop(labels.task))
         elif match := _ROW.match(text):
-            self._drop_row(table)
+            self._close_row(table)
             _start_row(table, match)
         elif table.row:
             _continue_row(table, _TIMESTAMP.sub("", text).split())
 
     def finish(self) -> None:
         for table in self._tables.values():
-            self._drop_row(table)
+            self._close_row(table)
 
     def _start(self, labels: Labels) -> _Table:
         if labels.task in self._tables:
-            self._drop_row(self._tables[labels.task])
+            self._close_row(self._tables[labels.task])
         self.runs.append(Run(**self._announced))
         self._announced = {}
         self._tables[labels.task] = _Table(self.runs[-1])
         return self._tables[labels.task]
 
-    def _drop_row(self, table: _Table) -> None:
-        self.unfinished_rows += table.row is not None
+    def _close_row(self, table: _Table) -> None:
+        """Half a row is kept, but nothing says which half it is."""
+        if table.row and table.figures:
+            _add_results(table, table.row, [None])
+        elif table.row:
+            self.unfinished_rows += 1
         table.row = None
 
 
 def _read_header(table: _Table, names: list[str]) -> None:
-    table.has_root = "root" in names
+    table.has_root, table.heads_redop = "root" in names, "redop" in names
     groups: list[list[str]] = []
     for name in names:
         if name in _TIMES:
@@ -103,6 +112,8 @@ def _start_row(table: _Table, match: re.Match[str]) -> None:
     row = {"bytes": int(match[1]), "count": int(match[2]), "type": match[3]}
     if words and words[0].isalpha():
         row["redop"] = words.pop(0)
+    elif table.heads_redop:
+        row["redop"] = ""
     if table.has_root is None:
         table.has_root = len(words) % len(_PLAIN_GROUP) == 1
     if table.has_root and words:
@@ -119,15 +130,17 @@ def _continue_row(table: _Table, words: list[str]) -> None:
     if len(words) % len(table.groups[0]) or len(table.figures) + len(words) > wanted:
         return
     table.figures += words
-    if len(table.figures) < wanted:
-        return
+    if len(table.figures) == wanted:
+        _add_results(table, table.row, ("out_of_place", "in_place") if table.groups[1:] else [None])
+        table.row = None
+
+
+def _add_results(table: _Table, row: dict[str, Any], placements: Sequence[str | None]) -> None:
     figures = iter(table.figures)
-    placements = ("out_of_place", "in_place")[-len(table.groups) :]
     for placement, names in zip(placements, table.groups, strict=False):
         cells = {name: next(figures) for name in names}
         table.run.add_result(
-            table.row,
+            row,
             placement,
             *(cells.get(name) for name in ("time", "algbw", "busbw", "#wrong")),
         )
-    table.row = None

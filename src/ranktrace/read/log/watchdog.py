@@ -28,8 +28,8 @@ _PROGRESS = re.compile(
 _SIGNAL = re.compile(r"Received a dump signal.{0,80}? from +(?:rank (\d{1,7})|(this local rank))")
 _DESYNC_AT = re.compile(r"\[(\d{1,7})\] Timeout at collective: (\w+), #(\d{1,18})")
 _DESYNC = re.compile(
-    r"\s*(?:- )?\[([\d, ]+)\] (?:(joined) but didn't finish|finished collective #\d+, but didn't join)"
-    r" collective #(\d{1,18})"
+    r"\s*(?:- )?\[([\d, ]+)\] (?:(joined) but didn't finish"
+    r"|finished collective #\d+, but didn't join) collective #(\d{1,18})"
 )
 _FINGERPRINT = re.compile(
     r"Rank (\d{1,7}) is running collective: CollectiveFingerPrint\("
@@ -143,7 +143,7 @@ def _report(text: str, rank: int | None) -> Event | None:
     progress = _progress(text)
     if signal := _SIGNAL.search(text):
         return {"kind": "dump_signal", "peer": rank if signal[2] else int(signal[1]), **progress}
-    if "dump signal" in text or "timeout signal" in text:
+    if progress and ("dump signal" in text or "timeout signal" in text):
         return {"kind": "dump_signal", **progress}
     if failed := _FAILED_WORK.search(text):
         return {"kind": "progress", "seq": int(failed[1]), **progress}
