@@ -10,8 +10,9 @@ import polars as pl
 from ranktrace.errors import UnreadableError
 from ranktrace.read.nsys import cells, reports
 from ranktrace.read.nsys.numbers import NumberReader
+from ranktrace.read.nsys.owners import fill_from, find_owners
 from ranktrace.read.nsys.ranks import Census
-from ranktrace.read.nsys.repeats import Holder, find_owners, find_repeated_totals, find_repeats
+from ranktrace.read.nsys.repeats import Holder, find_repeated_totals, find_repeats
 from ranktrace.read.nsys.rows import UNIX_FROM_NS, CaptureWriter, find_torch_calls
 from ranktrace.read.nsys.spill import Scratch, Spill, scratch_in
 from ranktrace.read.nsys.text import TableFinder, decode_lines, is_stats_output
@@ -21,6 +22,7 @@ from ranktrace.store import TableWriter
 KIND = "nsys_stats"
 
 _CHUNK_BYTES = 4 << 20
+_LAUNCH = ("pid", "launch", "launch_tid")
 _HOST_TIMES = {"start": pl.col("host_start"), "duration": pl.col("host_duration")}
 
 
@@ -192,10 +194,7 @@ def _with_processes(table: _Table, marks: Sequence[_Table]) -> pl.LazyFrame:
     if table.report is not reports.GPU_TRACE or not marks:
         return rows
     owners = find_owners(rows, pl.concat(mark.scan() for mark in marks))
-    owner = pl.col("device").replace_strict(owners, default=None, return_dtype=pl.Int64)
     launches = [mark.scan() for mark in marks if mark.report is reports.LAUNCH_TRACE]
     if launches:
-        keys, given = ["start", "duration", "device"], ["pid", "launch", "launch_tid"]
-        launched = pl.concat(launches).select(*keys, *given).unique(keys, maintain_order=True)
-        rows = rows.drop(given).join(launched, on=keys, how="left", maintain_order="left")
-    return rows.with_columns(pl.col("pid").fill_null(owner)) if owners else rows
+        rows = fill_from(rows, pl.concat(launches), ["start", "duration", "device"], _LAUNCH)
+    return fill_from(rows, owners.lazy(), ["device"], ["pid"])

@@ -16,7 +16,7 @@ _NANOSECONDS = {
 }
 _AGAIN = "give the file as `nsys stats --format csv` wrote it"
 # Spaces and apostrophes only ever group digits; `'1` and `="1"` are how spreadsheets force text.
-_DECORATION = r"""[\s'’"=+]"""
+_DECORATION = r"""[\s'\u2019"=+]"""
 _SIGNS_OF_DECIMAL = {
     mark: (
         rf"^-?(?:\d+[{mark}](?:\d{{1,2}}|\d{{4,}})|(?:0|\d{{4,}})[{mark}]\d+"
@@ -95,7 +95,7 @@ class NumberReader:
         exact = digits + pl.lit("0" * 18).str.slice(0, pl.col("power").clip(0))
         kept = exact.str.len_bytes().cast(pl.Int64) + pl.col("power").clip(upper_bound=0)
         value = exact.str.slice(0, kept.clip(0)).cast(pl.Int64, strict=False)
-        return parts.select(value).to_series()
+        return parts.select(pl.when(known).then(value)).to_series()
 
     def _split_at_decimal_mark(self, parts: pl.DataFrame, heading: str) -> pl.DataFrame:
         number = pl.col("number")

@@ -147,15 +147,3 @@ def _choose(
         else:
             kept.append(name)
     return repeats
-
-
-def find_owners(work: pl.LazyFrame, marks: pl.LazyFrame) -> dict[int, int]:
-    """The process on each device that has only one.
-
-    `cuda_gpu_trace` names no process, but its rows start when a mark (`start`, `pid`) does: the
-    same kernel in another report, or the projection of a range that begins with it.
-    """
-    alone = marks.select("start", "pid").drop_nulls().unique().unique("start", keep="none")
-    starts = work.select("start", "device").drop_nulls().unique().unique("start", keep="none")
-    pairs = starts.join(alone, on="start").select("device", "pid").unique()
-    return dict(pairs.unique("device", keep="none").collect(engine="streaming").rows())

@@ -23,7 +23,7 @@ _NCCL_CALL = (
     r"^(nccl(?:AllReduce|AllGather|ReduceScatter|Reduce|Broadcast|Bcast|All[tT]oAllv?"
     r"|Gather|Scatter|Send|Recv))$"
 )
-_KERNEL_OP = re.compile(r"[nr]ccl(?:\w*?Kernel_([A-Za-z]+)|([A-Za-z]+)LLKernel)")
+_KERNEL_OP = re.compile(r"[nr]ccl(?:([A-Za-z]+)LLKernel|[A-Za-z]*Kernel_([A-Za-z]+))")
 
 
 class CaptureWriter:
