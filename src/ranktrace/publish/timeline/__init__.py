@@ -9,7 +9,7 @@ from pathlib import Path
 import polars as pl
 
 from ranktrace.publish.timeline import events
-from ranktrace.publish.timeline.gather import Scan, gather
+from ranktrace.publish.timeline.gather import Scan, gather_rows
 from ranktrace.publish.timeline.layout import lay_out
 
 _NOTES = (
@@ -21,7 +21,7 @@ _NOTES = (
 
 def write_timeline(scan: Scan, path: Path) -> None:
     """`scan` gives the sanitized table of all runs, with `run` and `debug_config`."""
-    gathered = gather(scan)
+    gathered = gather_rows(scan)
     layout = lay_out(gathered, scan("clocks").collect())
     metadata = {
         "generator": "ranktrace",

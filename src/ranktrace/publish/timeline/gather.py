@@ -75,7 +75,7 @@ def on_capture_clock() -> pl.Expr:
     return pl.col("start_ns") < EARLIEST_UNIX_NS
 
 
-def gather(scan: Scan) -> Gathered:
+def gather_rows(scan: Scan) -> Gathered:
     found = Gathered()
 
     def add(table: str, rows: pl.LazyFrame, category: str, **columns: pl.Expr) -> None:

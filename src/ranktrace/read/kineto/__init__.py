@@ -49,7 +49,11 @@ class _Census:
         self.untimed += frame.height - timed.height
         self.latest_ns = max(self.latest_ns, timed.select(pl.max("start_ns")).item() or 0)
         column, seen = ("device", self.devices) if name == "gpu" else ("pid", self.pids)
-        for rank, value in timed.select("rank", column).unique().iter_rows():
+        if timed["rank"].count():
+            pairs = timed.select("rank", column).unique().rows()
+        else:
+            pairs = [(None, value) for value in timed[column].unique()]
+        for rank, value in pairs:
             self.ranks.add(rank)
             if value is not None:
                 seen[rank].add(value)
@@ -66,9 +70,8 @@ def read(source: Source, out: TableWriter) -> Outcome:
     census = _Census()
     with tempfile.TemporaryDirectory(dir=out.folder) as scratch:
         spools = {name: Spool(Path(scratch, name)) for name in ("host", "runtime", "gpu", "memory")}
-        for events, ranked in stream.batches():
-            for name, frame in to_frames(events, ranked).items():
-                spools[name].add(census.admit(name, frame))
+        for name, frame in to_frames(stream.batches()):
+            spools[name].add(census.admit(name, frame))
         metadata = parse_metadata(stream.outside)
         if not any(spools.values()) and metadata.rank is None:
             return _nothing_usable(stream, census)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
 from typing import Any
 
 import msgspec
@@ -13,28 +15,31 @@ from ranktrace.ops import COLLECTIVE_KERNEL_PATTERN
 from ranktrace.read.kineto.lenient import parse_event
 from ranktrace.read.kineto.stream import Event
 
-# The capitalized spellings are those of 2021.
-_HOST_KINDS = {
-    "cpu_op": "operator",
-    "Operator": "operator",
-    "user_annotation": "annotation",
-    "python_function": "python",
-}
-_RUNTIME = ("cuda_runtime", "cuda_driver", "xpu_runtime", "Runtime")
-_GPU_KINDS = {
-    "kernel": "kernel",
-    "Kernel": "kernel",
-    "gpu_memcpy": "copy",
-    "gpu_memset": "copy",
-    "Memcpy": "copy",
-    "Memset": "copy",
-}
-_MEMORY = "[memory]"
+ROWS_PER_FRAME = 100_000
 
 RECORD = "record_param_comms"
-BACKEND_CALL = r"^(?:nccl|gloo|xccl|ncclx|rccl|hccl|ucc|mpi):[A-Za-z_]"
+OPERATOR, ANNOTATION, PYTHON, KERNEL, COPY = range(5)
+
+# The capitalized spellings are those of 2021.
+_HOST_KINDS: dict[str | None, int] = {
+    "cpu_op": OPERATOR,
+    "Operator": OPERATOR,
+    "user_annotation": ANNOTATION,
+    "python_function": PYTHON,
+}
+_RUNTIME = ("cuda_runtime", "cuda_driver", "xpu_runtime", "Runtime")
+_GPU_KINDS: dict[str | None, int] = {
+    "kernel": KERNEL,
+    "Kernel": KERNEL,
+    "gpu_memcpy": COPY,
+    "gpu_memset": COPY,
+    "Memcpy": COPY,
+    "Memset": COPY,
+}
+_MEMORY = "[memory]"
+_CALL_EVENT = re.compile(rf"\A(?:{RECORD}\Z|(?:[nrxh]ccl|ncclx|gloo|ucc|mpi):[A-Za-z_])")
 # RCCL hands some collectives to MSCCL's kernels.
-_COLLECTIVE_KERNEL = f"{COLLECTIVE_KERNEL_PATTERN}|mscclKernel"
+_COLLECTIVE_KERNEL = re.compile(f"{COLLECTIVE_KERNEL_PATTERN}|mscclKernel")
 _LATEST_NS = 1 << 62
 
 
@@ -59,109 +64,136 @@ class _Memory(msgspec.Struct, gc=False):
     reserved: Any = msgspec.field(default=None, name="Total Reserved")
 
 
-def to_frames(events: list[Event], ranked: bool) -> dict[str, pl.DataFrame]:
-    """Frames named host, runtime, gpu and memory. A time that cannot be right is null."""
-    host: list[Event] = []
-    runtime: list[Event] = []
-    gpu: list[Event] = []
-    instants: list[Event] = []
-    lists: dict[str | None, list[Event]] = {"cpu_instant_event": instants}
-    for categories, chosen in ((_HOST_KINDS, host), (_RUNTIME, runtime), (_GPU_KINDS, gpu)):
-        lists.update(dict.fromkeys(categories, chosen))
-    for event in events:
-        if event.cat in lists and (event.ph == "X" or event.name == _MEMORY):
-            lists[event.cat].append(event)
-    memory = [event for event in instants if event.name == _MEMORY]
-    builders = (
-        ("host", _host, host),
-        ("runtime", _runtime, runtime),
-        ("gpu", _gpu, gpu),
-        ("memory", _memory, memory),
-    )
-    return {name: build(found, _timed(found, ranked)) for name, build, found in builders if found}
+class _Columns:
+    """Takes values out of small batches, which are still in the CPU's cache, for one large frame."""
 
+    def __init__(self) -> None:
+        self.rows = 0
+        self._parts: dict[str, list[pl.Series]] = defaultdict(list)
+        self._starts: list[bytes] = []
 
-def _host(events: list[Event], frame: pl.DataFrame) -> pl.DataFrame:
-    name = frame["name"]
-    is_call = (name == RECORD) | name.str.contains(BACKEND_CALL)
-    return frame.with_columns(_kinds(events, _HOST_KINDS), _args_where(events, is_call))
-
-
-def _runtime(events: list[Event], frame: pl.DataFrame) -> pl.DataFrame:
-    ids = _decode_args(events, _Ids)
-    return frame.with_columns(correlation=_integers([each.correlation for each in ids]))
-
-
-def _gpu(events: list[Event], frame: pl.DataFrame) -> pl.DataFrame:
-    ids = _decode_args(events, _Ids)
-    kind = _kinds(events, _GPU_KINDS)
-    is_collective = (kind == "kernel") & frame["name"].str.contains(_COLLECTIVE_KERNEL)
-    return frame.with_columns(
-        kind,
-        _args_where(events, is_collective),
-        is_collective=is_collective,
-        correlation=_integers([each.correlation for each in ids]),
-        device=_integers([each.device for each in ids]).fill_null(frame["pid"]),
-        stream=_integers([each.stream for each in ids]).fill_null(frame["tid"]),
-        bytes=_integers([each.bytes for each in ids]),
-    ).drop("pid", "tid")
-
-
-def _memory(events: list[Event], frame: pl.DataFrame) -> pl.DataFrame:
-    totals = _decode_args(events, _Memory)
-    return frame.with_columns(
-        duration_ns=pl.lit(0, pl.Int64),
-        device=_integers([each.device if each.device_type else None for each in totals]),
-        allocated_bytes=_integers([each.allocated for each in totals]),
-        reserved_bytes=_integers([each.reserved for each in totals]),
-    )
-
-
-def _timed(events: list[Event], ranked: bool) -> pl.DataFrame:
-    pid = _integers([event.pid for event in events])
-    rank = pl.Series(dtype=pl.Int64).extend_constant(None, len(events))
-    if ranked:
-        owners = _decode_args(events, _Owner)
-        rank = _integers([owner.rank for owner in owners])
-        pid = _integers([owner.pid_raw for owner in owners]).fill_null(pid)
-    return pl.DataFrame(
-        {
-            "rank": rank,
-            "name": pl.Series([event.name for event in events], dtype=pl.String),
-            "pid": pid,
+    def add(self, events: list[Event], **own: pl.Series) -> None:
+        self.rows += len(events)
+        self._starts.append(b"\0".join([event.ts for event in events]))
+        columns = {
+            "pid": _integers([event.pid for event in events]),
             "tid": _integers([event.tid for event in events]),
-            "start_ns": _starts_ns(events),
-            "duration_ns": _durations_ns(events),
+            "dur": pl.Series([event.dur for event in events], dtype=pl.Float64, strict=False),
         }
-    )
+        # A merging tool gives every event a rank.
+        if b'"rank"' in bytes(events[0].args) + bytes(events[-1].args):
+            owners = _decode_args(events, _Owner)
+            columns["rank"] = _integers([owner.rank for owner in owners])
+            pids = [owner.pid_raw or event.pid for owner, event in zip(owners, events, strict=True)]
+            columns["pid"] = _integers(pids)
+        else:
+            columns["rank"] = _integers([None] * len(events))
+        for name, values in (columns | own).items():
+            self._parts[name].append(values)
+
+    def frame(self) -> pl.DataFrame:
+        starts = b"\0".join(self._starts).decode(errors="replace").replace('"', "")
+        columns = {name: pl.concat(parts, rechunk=True) for name, parts in self._parts.items()}
+        frame = pl.DataFrame(columns | {"ts": pl.Series([starts]).str.split("\0").explode()})
+        start = pl.col("ts").cast(pl.Decimal(38, 3), strict=False).to_physical()
+        # A double holds three decimals of a month of microseconds well enough to round.
+        duration = (pl.col("dur") * 1000).round()
+        return (
+            frame.with_columns(
+                start_ns=start.cast(pl.Int64, strict=False),
+                duration_ns=duration.cast(pl.Int64, strict=False),
+            )
+            .with_columns(_within("start_ns", -_LATEST_NS), _within("duration_ns", 0))
+            .drop("ts", "dur")
+        )
 
 
-def _starts_ns(events: list[Event]) -> pl.Series:
-    joined = b"\0".join([event.ts for event in events]).decode(errors="replace")
-    text = pl.Series([joined.replace('"', "")]).str.split("\0").explode()
-    nanoseconds = text.cast(pl.Decimal(38, 3), strict=False).to_physical()
-    return _within(nanoseconds.cast(pl.Int64, strict=False), -_LATEST_NS)
+def to_frames(batches: Iterable[list[Event]]) -> Iterator[tuple[str, pl.DataFrame]]:
+    """Frames named host, runtime, gpu or memory. A time that cannot be right is null."""
+    held: dict[str, _Columns] = defaultdict(_Columns)
+    for events in batches:
+        for name, found in _sorted_out(events).items():
+            if found:
+                held[name].add(found, **_OWN_COLUMNS[name](found))
+                if held[name].rows >= ROWS_PER_FRAME:
+                    yield name, held.pop(name).frame()
+    for name, columns in held.items():
+        yield name, columns.frame()
 
 
-def _durations_ns(events: list[Event]) -> pl.Series:
-    # A double holds three decimals of up to a month of microseconds exactly enough to round.
-    microseconds = pl.Series([event.dur for event in events], dtype=pl.Float64, strict=False)
-    return _within((microseconds * 1000).round().cast(pl.Int64, strict=False), 0)
+def _sorted_out(events: list[Event]) -> dict[str, list[Event]]:
+    found: dict[str, list[Event]] = {name: [] for name in _OWN_COLUMNS}
+    lists: dict[str | None, list[Event]] = {
+        **dict.fromkeys(_HOST_KINDS, found["host"]),
+        **dict.fromkeys(_RUNTIME, found["runtime"]),
+        **dict.fromkeys(_GPU_KINDS, found["gpu"]),
+    }
+    for event in events:
+        if event.ph == "X":
+            if (chosen := lists.get(event.cat)) is not None:
+                chosen.append(event)
+        elif event.name == _MEMORY:
+            event.dur = 0
+            found["memory"].append(event)
+    return found
 
 
-def _within(times: pl.Series, lowest: int) -> pl.Series:
-    return times.set((times < lowest) | (times >= _LATEST_NS), None)
+def _host(events: list[Event]) -> dict[str, pl.Series]:
+    return {**_named(events, _CALL_EVENT), "kind": _kinds(events, _HOST_KINDS)}
 
 
-def _kinds(events: list[Event], kinds: dict[str, str]) -> pl.Series:
-    return pl.Series("kind", [kinds[event.cat or ""] for event in events], dtype=pl.String)
+def _runtime(events: list[Event]) -> dict[str, pl.Series]:
+    return {
+        "name": pl.Series([event.name for event in events], dtype=pl.String),
+        "correlation": _integers([each.correlation for each in _decode_args(events, _Ids)]),
+    }
 
 
-def _args_where(events: list[Event], wanted: pl.Series) -> pl.Series:
-    args: list[bytes | None] = [None] * len(events)
-    for index in wanted.arg_true().to_list():
-        args[index] = bytes(events[index].args)
-    return pl.Series("args", args, dtype=pl.Binary)
+def _gpu(events: list[Event]) -> dict[str, pl.Series]:
+    """Where the arguments do not say, the pid is the device and the tid the stream."""
+    ids = _decode_args(events, _Ids)
+    pairs = list(zip(ids, events, strict=True))
+    return {
+        **_named(events, _COLLECTIVE_KERNEL),
+        "kind": _kinds(events, _GPU_KINDS),
+        "correlation": _integers([each.correlation for each in ids]),
+        "device": _integers([e.pid if each.device is None else each.device for each, e in pairs]),
+        "stream": _integers([e.tid if each.stream is None else each.stream for each, e in pairs]),
+        "bytes": _integers([each.bytes for each in ids]),
+    }
+
+
+def _memory(events: list[Event]) -> dict[str, pl.Series]:
+    totals = _decode_args(events, _Memory)
+    return {
+        "device": _integers([each.device if each.device_type else None for each in totals]),
+        "allocated_bytes": _integers([each.allocated for each in totals]),
+        "reserved_bytes": _integers([each.reserved for each in totals]),
+    }
+
+
+_OWN_COLUMNS = {"host": _host, "runtime": _runtime, "gpu": _gpu, "memory": _memory}
+
+
+def _named(events: list[Event], of_collectives: re.Pattern[str]) -> dict[str, pl.Series]:
+    """Names, and the arguments of those events that belong to collectives."""
+    names = [event.name for event in events]
+    wanted = {name for name in set(names) if name and _matches(of_collectives, name[:500])}
+    args = [bytes(event.args) if event.name in wanted else None for event in events]
+    return {"name": pl.Series(names, dtype=pl.String), "args": pl.Series(args, dtype=pl.Binary)}
+
+
+@lru_cache(maxsize=1 << 14)
+def _matches(pattern: re.Pattern[str], name: str) -> bool:
+    return pattern.search(name) is not None
+
+
+def _kinds(events: list[Event], kinds: dict[str | None, int]) -> pl.Series:
+    return pl.Series([kinds[event.cat] for event in events], dtype=pl.UInt8)
+
+
+def _within(column: str, lowest: int) -> pl.Expr:
+    return pl.when(pl.col(column).is_between(lowest, _LATEST_NS, "left")).then(column)
 
 
 def _integers(values: Sequence[Any]) -> pl.Series:

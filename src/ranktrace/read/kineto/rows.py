@@ -9,7 +9,7 @@ import polars as pl
 
 from ranktrace.ops import canonical_op
 from ranktrace.read.kineto.calls import Calls, Description
-from ranktrace.read.kineto.columns import RECORD
+from ranktrace.read.kineto.columns import ANNOTATION, COPY, KERNEL, OPERATOR, RECORD
 from ranktrace.read.kineto.metadata import Group
 from ranktrace.read.kineto.spool import Spool
 from ranktrace.store import TableWriter
@@ -56,9 +56,9 @@ def write_events(
     for frame in placed("memory"):
         _write(out, "allocator_samples", frame.rename({"start_ns": "time_ns"}))
     for frame in placed("gpu"):
-        launched = _with_launches(frame, spools["runtime"], origin)
-        _write(out, "gpu_copies", launched.filter(pl.col("kind") == "copy"))
-        kernels = _described(launched.filter(pl.col("kind") == "kernel").drop("bytes"), calls)
+        launched = _with_launches(frame.drop("pid", "tid"), spools["runtime"], origin)
+        _write(out, "gpu_copies", launched.filter(pl.col("kind") == COPY))
+        kernels = _described(launched.filter(pl.col("kind") == KERNEL).drop("bytes"), calls)
         _write(out, "kernels", kernels.rename({"name": "kernel_name"}))
 
 
@@ -73,21 +73,24 @@ def _write_host(frame: pl.DataFrame, out: TableWriter) -> pl.DataFrame:
     call_names = frame.filter(may_be_call & (name != RECORD))["name"].unique()
     collectives = [each for each in call_names if canonical_op(each)]
     # Until 2022 annotations had the category of operators.
-    frame = frame.with_columns(
-        category=pl.when(name.is_in(collectives))
-        .then(pl.lit("collective"))
-        .when(name == _GARBAGE_COLLECTION)
-        .then(pl.lit("gc"))
-        .when(name.str.starts_with("ProfilerStep#"))
-        .then(pl.lit("annotation"))
-        .otherwise(kind)
+    is_step, is_gc = name.str.starts_with("ProfilerStep#"), name == _GARBAGE_COLLECTION
+    is_span = (kind == ANNOTATION) | (is_step | is_gc).fill_null(False)
+    others = frame.lazy().filter(~(may_be_call & name.is_in(collectives)))
+    spans = (
+        others.filter(is_span).with_columns(category=_either(is_gc, "gc", "annotation")).collect()
     )
-    spans = frame.filter(pl.col("category").is_in(["annotation", "gc"]))
     _write(out, "spans", spans)
     steps = spans.with_columns(step=name.str.extract(_STEP).cast(pl.Int64, strict=False))
     _write(out, "steps", steps.drop_nulls("step"))
-    _write(out, "host_calls", frame.filter(pl.col("category").is_in(["operator", "python"])))
+    calls = others.filter(~is_span).with_columns(
+        category=_either(kind == OPERATOR, "operator", "python")
+    )
+    _write(out, "host_calls", calls.collect())
     return frame.filter(may_be_call)
+
+
+def _either(condition: pl.Expr, word: str, otherwise: str) -> pl.Expr:
+    return pl.when(condition).then(pl.lit(word)).otherwise(pl.lit(otherwise))
 
 
 def _write_calls(calls: Calls, origin: Origin, out: TableWriter) -> None:
@@ -148,7 +151,7 @@ def _with_launches(gpu: pl.DataFrame, runtime: Spool, origin: Origin) -> pl.Data
 
 
 def _described(kernels: pl.DataFrame, calls: Calls) -> pl.DataFrame:
-    kernels = kernels.with_row_index()
+    kernels = kernels.with_row_index().with_columns(is_collective=pl.col("args").is_not_null())
     collective = kernels.filter("is_collective")
     launches = collective.select("args", "rank", "pid", "launch_tid", "launch_ns").iter_rows()
     found = _descriptions(

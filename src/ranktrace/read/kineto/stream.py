@@ -18,7 +18,8 @@ from ranktrace.errors import UnreadableError
 from ranktrace.read.kineto.lenient import EVENT_KEYS, parse_event, too_deep
 from ranktrace.read.source import Source
 
-CHUNK_BYTES = 4 << 20
+# Small enough for a chunk and its events to stay in the CPU's cache.
+CHUNK_BYTES = 2 << 20
 NULL = msgspec.Raw(b"null")
 
 
@@ -59,20 +60,23 @@ class EventStream:
         self.unreadable = 0
         self.truncated = False
 
-    def batches(self) -> Iterator[tuple[list[Event], bool]]:
-        """Lists of events, each with whether any of them may have a `rank` argument."""
+    def batches(self) -> Iterator[list[Event]]:
         chunks = self._source.chunks(CHUNK_BYTES)
         first, bare = self._skip_header(chunks)
-        rest = b""
+        rest, tried = b"", 0
         for chunk in chain([first], chunks, [None]):
             text = rest + (chunk or b"")
+            if chunk is not None and len(rest) > CHUNK_BYTES and len(text) < 2 * tried:
+                rest = text  # one huge event: trying it again after every chunk would be quadratic
+                continue
+            tried = len(text)
             try:
                 decoded = None if chunk is None else _decode_most(text)
                 events, used = decoded or self._walk(text, last=chunk is None)
             except RecursionError:
                 raise too_deep() from None
             self.events += len(events)
-            yield events, b'"rank"' in text
+            yield events
             rest = text[used:].lstrip(b", \t\r\n")
             if rest.startswith(b"]"):
                 self._keep_trailer(rest, chunks)
@@ -85,8 +89,9 @@ class EventStream:
     def _skip_header(self, chunks: Iterator[bytes]) -> tuple[bytes, bool]:
         text = b""
         for chunk in chunks:
+            searched = max(0, len(text) - _SEARCHED_FOR_CUT)
             text += chunk
-            if found := _LIST_START.search(text):
+            if found := _LIST_START.search(text, searched):
                 self.outside = text[: found.start()]
                 return text[found.end() :], found.start() == 0
             if len(text) > limits.MAX_LINE_BYTES:
