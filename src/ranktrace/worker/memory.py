@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import resource
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Callable, NamedTuple
 
@@ -28,11 +29,13 @@ def started_cuda() -> Any:
     return cuda if is_initialized is not None and is_initialized() else None
 
 
-def read_vram() -> dict[int, Vram]:
-    """Every GPU is asked, because the current device is a setting of each thread."""
+def read_vram(devices: Sequence[int] = ()) -> dict[int, Vram]:
+    """Of every GPU unless some are named: the current device is a setting of each thread."""
     cuda = started_cuda()
+    if cuda is None:
+        return {}
     found = {}
-    for device in range(cuda.device_count() if cuda else 0):
+    for device in devices or range(cuda.device_count()):
         try:
             stats = cuda.memory_stats_as_nested_dict(device)
         except RuntimeError:  # A pluggable allocator keeps no statistics.

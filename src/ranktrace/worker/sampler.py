@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import resource
 import threading
 import time
+from collections.abc import Sequence
 from typing import Any, Callable, NamedTuple
 
 from .memory import PAGE_BYTES, Vram, peak_between, read_vram
@@ -14,6 +16,8 @@ from .memory import PAGE_BYTES, Vram, peak_between, read_vram
 # Positions in /proc/<pid>/stat after the command name, which can itself hold spaces.
 _THREADS_FIELD = 17
 _RSS_FIELD = 21
+# A rank sees all the GPUs of its node and uses one. Asking each costs time under the GIL.
+_SAMPLES_PER_GPU_SEARCH = 20
 
 
 class Reading(NamedTuple):
@@ -101,9 +105,9 @@ class Sampler:
         self._thread = threading.Thread(target=self._run, name="ranktrace-sampler", daemon=True)
         self._thread.start()
 
-    def read(self) -> Reading:
+    def read(self, devices: Sequence[int] = ()) -> Reading:
         with self.lock:
-            reading = self._take_reading()
+            reading = self._take_reading(devices)
             for stage in self._stages:
                 # The kernel books other threads' CPU time by ticks, so a short gap reads too high.
                 is_long = reading.steady_ns - stage.last.steady_ns >= self._interval_s * 0.5e9
@@ -133,15 +137,19 @@ class Sampler:
             self._stat = self._schedstat = -1
 
     def _run(self) -> None:
-        while not self._wake.acquire(timeout=self._interval_s):
-            reading = self.read()
+        in_use: list[int] = []
+        for count in itertools.count():
+            if self._wake.acquire(timeout=self._interval_s):
+                return
+            reading = self.read(in_use if count % _SAMPLES_PER_GPU_SEARCH else ())
+            in_use = [device for device, vram in reading.vram.items() if vram.reserved_peak]
             if self._on_sample is not None:
                 self._on_sample(reading)
 
-    def _take_reading(self) -> Reading:
+    def _take_reading(self, devices: Sequence[int]) -> Reading:
         stat = _contents(self._stat).rpartition(b")")[2].split()
         schedstat = _contents(self._schedstat).split()
-        vram = read_vram()
+        vram = read_vram(devices)
         # A kernel that keeps no scheduler statistics reports zeros, also for the time run.
         has_schedstat = len(schedstat) > 1 and schedstat[0] != b"0"
         has_stat = len(stat) > _RSS_FIELD

@@ -20,7 +20,7 @@ from .main_thread import MainThreadCall
 from .memory import heap_meter, started_cuda
 from .session import Session
 from .torch_hooks import OptimizerExit, before_any_profiler, mute_forked_children
-from .torch_recording import Recording, describe_groups
+from .torch_recording import Recording, describe_groups, is_in_backward, is_in_collective
 
 NAME = "torch_profiler"
 DEFAULTS = {
@@ -38,7 +38,8 @@ MAX_HEAP_GROWTH = 200_000_000
 CUDA_HEAP_ALLOWANCE = 400_000_000
 _POLL_S = 0.05
 _POLLS_ABOVE_LIMIT = 6  # so that short-lived tensors do not count as the trace
-_MAIN_THREAD_WAIT_S = 0.5
+_MAX_POSTPONEMENTS = 20  # a loop of sends and receives is never seen outside a call
+_MAIN_THREAD_WAIT_S = 1.2
 _SAVE_WAIT_S = 60
 _MEMORY_LIMIT = "the trace reached its memory limit"
 _OWN_PROFILER = "the script started its own profiler"
@@ -67,6 +68,7 @@ class Window:
         self._has_group = False
         self._deadline = 0.0
         self._heap_limit = 0
+        self._postponements = 0
         self._stop_reason: str | None = None
         self._is_over = False  # nothing more will be recorded
         self._is_changing = False
@@ -116,8 +118,13 @@ class Window:
         self._end(*self._outcome)
 
     def _on_attention(self) -> None:
-        if self._recording is not None and not _is_in_backward():
-            self._change(self._attend)
+        if self._recording is None or is_in_backward():
+            return
+        if is_in_collective() and self._postponements < _MAX_POSTPONEMENTS:
+            self._postponements += 1
+            return
+        self._postponements = 0
+        self._change(self._attend)
 
     def _on_other_profiler(self) -> None:
         """A process can have one session at a time, and the script's own comes first."""
@@ -273,8 +280,3 @@ def _stop_postponed() -> Iterator[None]:
         yield
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
-
-
-def _is_in_backward() -> bool:
-    """Autograd restores the thread's profiler state when it returns, which would undo a stop."""
-    return bool(sys.modules["torch"]._C._current_graph_task_id() != -1)

@@ -14,6 +14,7 @@ import shutil
 import sys
 import threading
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 
@@ -110,6 +111,22 @@ def describe_groups(rank: int) -> dict[str, Any]:
     if info["backend"] == "nccl":
         info["nccl_version"] = ".".join(map(str, torch.cuda.nccl.version()))
     return info
+
+
+def is_in_backward() -> bool:
+    """Autograd restores the thread's profiler state when it returns, which would undo a stop."""
+    return bool(sys.modules["torch"]._C._current_graph_task_id() != -1)
+
+
+def is_in_collective() -> bool:
+    """Gloo's threads write to the session until a call is complete, even if it has stopped."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        if frame.f_code.co_filename.endswith("distributed_c10d.py"):
+            is_completed = getattr(frame.f_locals.get("work"), "is_completed", None)
+            return is_completed is None or not is_completed()
+        frame = frame.f_back
+    return False
 
 
 def _protect_cuda_graphs() -> None:
