@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 import shutil
-from collections.abc import Sequence
-from importlib import import_module
-from importlib.util import find_spec
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
+from ranktrace.align.bandwidth import compute_bandwidth
+from ranktrace.align.breakdown import summarize_activity
+from ranktrace.align.checks import run_checks
+from ranktrace.align.collectives import build_collectives
+from ranktrace.align.flight_dumps import choose_dumps
+from ranktrace.align.nsys_captures import merge_captures
+from ranktrace.align.ranks import fill_ranks
+from ranktrace.align.topology import build_topology
 from ranktrace.store import Tables, TableWriter
-
-_STEPS = (
-    ("nsys_captures", "merge_captures"),
-    ("flight_dumps", "choose_dumps"),
-    ("ranks", "fill_ranks"),
-    ("topology", "build_topology"),
-    ("breakdown", "summarize_activity"),
-)
 
 
 def align(read: Path, out: Path, others: Sequence[Path] = ()) -> None:
@@ -24,9 +23,18 @@ def align(read: Path, out: Path, others: Sequence[Path] = ()) -> None:
 
     `others` are the read folders of launches with the same workload and NCCL settings.
     """
+    steps: Sequence[Callable[[Tables, TableWriter], None]] = (
+        merge_captures,
+        choose_dumps,
+        fill_ranks,
+        build_topology,
+        partial(build_collectives, others=others),
+        compute_bandwidth,
+        run_checks,
+        summarize_activity,
+    )
     shutil.rmtree(out, ignore_errors=True)
     with TableWriter(out) as writer:
-        for module, step in _STEPS:
-            if find_spec(f"{__name__}.{module}"):  # TEMPORARY
-                getattr(import_module(f"{__name__}.{module}"), step)(Tables(out, read), writer)
-                writer.flush()
+        for step in steps:
+            step(Tables(out, read), writer)
+            writer.flush()

@@ -24,7 +24,9 @@ COLLECTIVES = Table(
         "join": WORD,
         "call": INT,  # equal on the rows of one collective; empty if not matched across ranks
         "late_rank": INT,  # the last to arrive
-        "timed_by": WORD,  # the source of start_ns and duration_ns
+        # The source of start_ns and duration_ns. flight_recorder_enqueue has no duration; CUDA
+        # events (flight_recorder, or probe on a GPU) have no start.
+        "timed_by": WORD,
         "enqueued_ns": INT,
         "peer": INT,
         "channels": INT,
@@ -33,7 +35,7 @@ COLLECTIVES = Table(
     },
 )
 
-# A host's clock minus the reference host's.
+# A host's clock minus the reference's. A rank whose host is unknown counts as a host of its own.
 CLOCKS = Table(
     "clocks",
     {
@@ -41,7 +43,8 @@ CLOCKS = Table(
         "rank": INT,
         "offset_ns": INT,
         "uncertainty_ns": INT,
-        "method": WORD,
+        "method": WORD,  # reference, collective_ends, measured or unknown
+        "reference_rank": INT,  # offsets compare only where this is equal
     },
 )
 

@@ -1,0 +1,120 @@
+"""`collectives` and `clocks`: every source's view of every call, joined and put on one clock."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import polars as pl
+
+from ranktrace.align import job
+from ranktrace.align.clocks import clock_table, estimate_clocks
+from ranktrace.align.collectives.across_ranks import keys_by_order
+from ranktrace.align.collectives.choices import Choices
+from ranktrace.align.collectives.merge import Agreement
+from ranktrace.align.collectives.rows import SOURCES, hashed, spell_marks
+from ranktrace.align.collectives.sources import Sources
+from ranktrace.align.collectives.waits import Waits
+from ranktrace.align.verdicts import Check, failed, listed, not_available, passed
+from ranktrace.store import Tables, TableWriter
+from ranktrace.tables import TABLES
+
+
+def build_collectives(tables: Tables, out: TableWriter, others: Sequence[Path] = ()) -> None:
+    sources = Sources(tables)
+    agreement = Agreement()
+    world = job.world_size(tables)
+    with TemporaryDirectory(dir=out.folder, prefix=".joining") as scratch:
+        parts = _spilled(_placed(sources.joined(agreement), tables, world), Path(scratch))
+        if parts:
+            keys = keys_by_order(pl.concat(parts))
+            parts = [_with_keys(part, keys) for part in parts]
+            rows = pl.concat(parts)
+            clocks = estimate_clocks(rows, tables.get("clock_probes"))
+            out.write("clocks", clock_table(clocks))
+            waits = Waits(rows, clocks, world)
+            choices = Choices(tables, others, Path(scratch))
+            for part in parts:
+                done = choices.apply(waits.apply(part).collect())
+                words = spell_marks(done["marks"].unique(), len(sources.present) > 1)
+                out.write("collectives", done.with_columns(words).select(*_COLUMNS))
+    out.write_rows("checks", [_sources_agree(sources.present, agreement)])
+
+
+_COLUMNS = tuple(TABLES["collectives"].columns)
+
+
+def _placed(
+    batches: Iterable[pl.DataFrame], tables: Tables, world: int | None
+) -> Iterator[pl.DataFrame]:
+    """Add what is known of each row's host and group, and the keys of its clock and its call."""
+    hosts = job.hosts_by_rank(tables)
+    groups = job.groups(tables)
+    sizes = dict(groups.select("group", "nranks").rows())
+    leaders = dict(groups.select("group", "leader").rows())
+    if world:
+        sizes.setdefault(job.DEFAULT_GROUP, world)
+    host = pl.col("rank").replace_strict(hosts, default=None, return_dtype=pl.String)
+    size, leader = (
+        pl.col("group").replace_strict(known, default=None, return_dtype=pl.Int64)
+        for known in (sizes, leaders)
+    )
+    on_host_clock = ~pl.col("relative").fill_null(False)
+    numbered = pl.col("seq").is_not_null() & pl.col("group").is_not_null()
+    first_id = 0
+    for batch in batches:
+        if batch.is_empty():
+            continue
+        yield (
+            batch.lazy()
+            .with_columns(host=pl.coalesce(host, "host"), nranks=pl.coalesce("nranks", size))
+            .with_columns(
+                id=pl.int_range(first_id, first_id + batch.height),
+                leader=leader,
+                clock=pl.when(on_host_clock & pl.col("host").is_not_null())
+                .then(hashed(pl.col("host").str.split(".").list.first()))
+                .when(pl.col("capture").is_not_null())
+                .then(hashed("capture"))
+                .otherwise("process"),
+                lane=pl.when(numbered).then(hashed("group", "gloo")),
+                key=pl.when(numbered).then(hashed("group", "gloo", "seq", "member")),
+            )
+            .drop("range", "from_start", "likely_ns", "latest_ns", "timing", "capture", "member")
+            .collect()
+        )
+        first_id += batch.height
+
+
+def _spilled(batches: Iterable[pl.DataFrame], folder: Path) -> list[pl.LazyFrame]:
+    """All but the last batch wait on disk."""
+    parts: list[pl.LazyFrame] = []
+    held = None
+    for batch in batches:
+        if held is not None:
+            held.write_parquet(path := folder / f"{len(parts)}.parquet", compression="lz4")
+            parts.append(pl.scan_parquet(path, glob=False))
+        held = batch
+    return parts if held is None else [*parts, held.lazy()]
+
+
+def _with_keys(part: pl.LazyFrame, keys: pl.DataFrame) -> pl.LazyFrame:
+    if keys.is_empty():
+        return part
+    return (
+        part.join(keys.lazy(), on="id", how="left", maintain_order="left")
+        .with_columns(key=pl.coalesce("key", "key_right"), lane=pl.coalesce("lane", "lane_right"))
+        .drop("key_right", "lane_right")
+    )
+
+
+def _sources_agree(present: Sequence[str], agreement: Agreement) -> Check:
+    name = "sources_agree"
+    named = ", ".join(source for source in SOURCES if source in present)
+    if agreement.disputes:
+        return failed(name, listed(agreement.disputes))
+    if agreement.matched:
+        return passed(name, f"{agreement.matched} matches among {named}, and no contradiction")
+    if len(present) > 1:
+        return not_available(name, f"no call could be matched among {named}")
+    return not_available(name, f"only {named} recorded calls" if named else "no call was recorded")

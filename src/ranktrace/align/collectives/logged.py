@@ -1,0 +1,110 @@
+"""Calls as NCCL's COLL lines give them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+import polars as pl
+
+from ranktrace.align.collectives.exchanges import fold_rounds, with_rounds
+from ranktrace.align.collectives.rows import SCHEMA, as_rows, hashed, process_id
+from ranktrace.store import Tables
+
+_PROCESS = ("file", "host", "pid")
+
+
+class LogLines:
+    def __init__(self, tables: Tables) -> None:
+        self._messages = tables.scan("nccl_debug_evidence")
+        self._inits = (
+            tables.get("communicators")
+            .select(*_PROCESS, "comm", "communicator", born="ordinal")
+            .drop_nulls(["comm", "born"])
+            .sort("born")
+        )
+
+    def calls(self) -> pl.LazyFrame:
+        return self.of_kinds("coll_info").filter(pl.col("op").is_not_null())
+
+    def of_kinds(self, *kinds: str, also: Iterable[str] = ()) -> pl.LazyFrame:
+        return self._messages.filter(pl.col("kind").is_in(kinds)).select(
+            *_PROCESS,
+            "rank",
+            "ordinal",
+            "comm",
+            "op",
+            "dtype",
+            "count",
+            "bytes",
+            "nranks",
+            "root",
+            *also,
+        )
+
+    def condition(self) -> pl.DataFrame:
+        """By `process`: whether its log is there `from_start`, and whether it is `torn`."""
+        kind, ordinal = pl.col("kind"), pl.col("ordinal")
+        return (
+            self._messages.group_by(*_PROCESS, "rank")
+            .agg(
+                opened=pl.when(kind.is_in(["version", "init"])).then(ordinal).min(),
+                called=pl.when(kind == "coll_info").then(ordinal).min(),
+                torn=pl.col("torn").any(),
+            )
+            .collect(engine="streaming")
+            # A tear can take with it the prefix that says whose line it was.
+            .with_columns(pl.col("torn").any().over("file"), pl.col("opened").min().over(_PROCESS))
+            .drop_nulls("called")
+            .group_by(process=process_id())
+            .agg(
+                pl.col("torn").any(),
+                from_start=(pl.col("opened") < pl.col("called")).fill_null(False).all(),
+            )
+        )
+
+    def with_communicators(self, lines: pl.DataFrame) -> pl.DataFrame:
+        """Add `stream`, one process's end of a communicator, and `communicator`, all its ends."""
+        if self._inits.is_empty():
+            return lines.with_columns(stream=hashed(*_PROCESS, "comm")).with_columns(
+                communicator="stream"
+            )
+        # A destroyed communicator's address can be used again.
+        found = (
+            lines.select(*_PROCESS, "comm", "ordinal")
+            .with_row_index()
+            .sort("ordinal")
+            .join_asof(
+                self._inits,
+                left_on="ordinal",
+                right_on="born",
+                by=[*_PROCESS, "comm"],
+                check_sortedness=False,
+            )
+            .select("index", "communicator", stream=hashed(*_PROCESS, "comm", "born"))
+            .sort("index")
+        )
+        shared = pl.when(pl.col("communicator").is_not_null()).then(hashed("communicator"))
+        return lines.hstack(found.select("stream", communicator=pl.coalesce(shared, "stream")))
+
+    def rows(self, batches: Iterable[pl.DataFrame]) -> Iterator[pl.DataFrame]:
+        """Batches of `calls()` as rows with `stream` and `ordinal`, in each process's order."""
+        held: list[pl.DataFrame] = []
+        for batch in batches:
+            lines = self.with_communicators(batch).with_columns(partner="root")
+            rows = as_rows(lines.lazy(), "nccl_log", "stream", "ordinal", "partner").collect()
+            if not held and not (rows["op"] == "send").any():
+                yield rows.drop("partner")
+                continue
+            rows = with_rounds(pl.concat([*held, rows]).sort("stream", maintain_order=True))
+            # An all-to-all can straddle two batches.
+            unfinished = (
+                (pl.col("steps") < 2 * pl.col("nranks"))
+                & (pl.col("round") == pl.col("round").last().over("stream"))
+            ).fill_null(False)
+            held = [rows.filter(unfinished).select(*SCHEMA, "stream", "ordinal", "partner")]
+            yield _in_order(fold_rounds(rows.filter(~unfinished)))
+        yield from map(_in_order, held)
+
+
+def _in_order(rows: pl.DataFrame) -> pl.DataFrame:
+    return rows.drop("partner").sort("rank", "process", "ordinal", maintain_order=True)

@@ -1,0 +1,155 @@
+"""Splitting each call into waiting for the last rank and moving data."""
+
+from __future__ import annotations
+
+import polars as pl
+
+from ranktrace.align.collectives.across_ranks import OVERLAP_SLACK_NS, ROOTED
+from ranktrace.align.collectives.rows import (
+    RANKS_BY_ORDER,
+    RANKS_BY_SEQUENCE,
+    SIZE_UNKNOWN,
+    mark_where,
+)
+from ranktrace.ops import SYNCHRONIZING
+
+_START, _DURATION = pl.col("start_ns"), pl.col("duration_ns")
+_PAIRED = pl.col("op").is_in(["send", "recv"])
+
+
+class Waits:
+    """Built from all rows, then applied to one part of them at a time."""
+
+    def __init__(self, rows: pl.LazyFrame, clocks: pl.DataFrame, world: int | None) -> None:
+        self._clocks = clocks.select("clock", "offset_ns", "uncertainty_ns", "island").lazy()
+        self._world = world
+        keyed = self._corrected(rows.filter(pl.col("key").is_not_null()))
+        self._calls = _judge(_gather(keyed), world)
+        left_early = self._calls.filter("by_start", pl.col("last_start") > pl.col("first_end"))
+        self._arrivals = (
+            (keyed if left_early.height else keyed.clear())
+            .join(left_early.lazy(), on="key", how="semi")
+            .select("key", awaited="start_ns")
+            .sort("awaited")
+            .collect(engine="streaming")
+        )
+
+    def _corrected(self, rows: pl.LazyFrame) -> pl.LazyFrame:
+        offset = pl.col("offset_ns").fill_null(0)
+        # A row timed by a capture without an origin can have its enqueue time from elsewhere.
+        same_clock = ~pl.col("relative").fill_null(False) | pl.col("earliest_ns").is_null()
+        return rows.join(self._clocks, on="clock", how="left", maintain_order="left").with_columns(
+            start_ns=_START - offset,
+            enqueued_ns=pl.col("enqueued_ns") - pl.when(same_clock).then(offset).otherwise(0),
+        )
+
+    def apply(self, rows: pl.LazyFrame) -> pl.LazyFrame:
+        rows = self._corrected(rows).join(
+            self._calls.lazy(), on="key", how="left", maintain_order="left"
+        )
+        awaited = pl.col("last_start")
+        if self._arrivals.height:
+            # A rank that left before the last one came waited only for those that came in time.
+            rows = (
+                rows.with_row_index()
+                .with_columns(end=_START + _DURATION)
+                .sort("end", nulls_last=True)
+                .join_asof(
+                    self._arrivals.lazy(),
+                    left_on="end",
+                    right_on="awaited",
+                    by="key",
+                    check_sortedness=False,
+                )
+                .sort("index")
+            )
+            awaited = pl.coalesce("awaited", "last_start")
+        wait = (
+            pl.when("by_start")
+            .then(awaited - _START)
+            .when("by_duration")
+            .then(_DURATION - pl.col("shortest"))
+        )
+        matched = pl.col("call").is_not_null()
+        return rows.with_columns(wait_ns=wait).with_columns(
+            transfer_ns=_DURATION - pl.col("wait_ns"),
+            nranks=pl.coalesce("nranks", pl.when(pl.col("seen") == self._world).then("seen"))
+            if self._world
+            else pl.col("nranks"),
+            marks=pl.col("marks")
+            | mark_where(matched & pl.col("seq").is_not_null(), RANKS_BY_SEQUENCE)
+            | mark_where(matched & pl.col("seq").is_null(), RANKS_BY_ORDER)
+            | mark_where(pl.col("wait_ns").is_not_null() & pl.col("size_unknown"), SIZE_UNKNOWN),
+        )
+
+
+def _gather(rows: pl.LazyFrame) -> pl.DataFrame:
+    """One row per call, from all its ranks."""
+    kind = pl.when(~_PAIRED).then(pl.col("op").replace("barrier", "all_reduce").hash())
+    return (
+        rows.with_columns(kind=kind, size=pl.when(_PAIRED).then(2).otherwise("nranks"))
+        .group_by("key")
+        .agg(
+            pl.col("lane", "size", "uncertainty_ns").max(),
+            pl.col("kind", "elements", "island", "clock").min().name.prefix("least_"),
+            pl.col("kind", "elements", "island", "clock").max().name.prefix("most_"),
+            seen=pl.len().cast(pl.Int64),
+            started=_START.count(),
+            timed=_DURATION.count(),
+            numbered=pl.col("seq").is_not_null().any(),
+            named=pl.col("group").is_not_null().any(),
+            synchronizes=pl.col("op").is_in(SYNCHRONIZING).any(),
+            apart=(pl.col("op").is_in(ROOTED) | _PAIRED).any(),
+            issued=pl.coalesce(_START, "enqueued_ns").min(),
+            first_start=_START.min(),
+            last_start=_START.max(),
+            first_end=(_START + _DURATION).min(),
+            shortest=_DURATION.min(),
+            longest=_DURATION.max(),
+            latest_rank=pl.col("rank").max_by(_START),
+            quickest_rank=pl.col("rank").min_by(_DURATION),
+        )
+        .collect(engine="streaming")
+    )
+
+
+def _same(column: str) -> pl.Expr:
+    return (pl.col(f"least_{column}") == pl.col(f"most_{column}")).fill_null(True)
+
+
+def _judge(calls: pl.DataFrame, world: int | None) -> pl.DataFrame:
+    """Which calls are whole, and by which method their waits can be told."""
+    seen = pl.col("seen")
+    uncertainty = pl.when(_same("clock")).then(0).otherwise(pl.col("uncertainty_ns").fill_null(0))
+    comparable = (pl.col("started") == seen) & _same("island")
+    never_together = (
+        comparable
+        & ~pl.col("apart")
+        & (pl.col("last_start") > pl.col("first_end") + 2 * uncertainty + OVERLAP_SLACK_NS)
+    ).fill_null(False)
+    # A trace that names no groups can only be vouched for where the whole job took part.
+    size = pl.coalesce("size", pl.when(~pl.col("named")).then(pl.lit(world, pl.Int64)))
+    whole = (seen == pl.coalesce(size, seen.max().over("lane"))) & _same("kind") & _same("elements")
+    by_start = pl.col("whole") & comparable & (_same("clock") | ~never_together)
+    # Without a common clock: the ranks finish together, so the last to come has the shortest time.
+    by_duration = pl.col("whole") & pl.col("synchronizes") & (pl.col("timed") == seen)
+    lead = pl.col("last_start") - pl.col("first_start")
+    return (
+        calls.with_columns(whole=whole, size_unknown=size.is_null())
+        .filter(
+            (seen > 1) | (size == 1),
+            pl.col("numbered") | ~never_together,
+            (seen <= size).fill_null(True),
+        )
+        .sort("issued", "key", nulls_last=True)
+        .select(
+            *("key", "seen", "size_unknown", "last_start", "first_end", "shortest"),
+            call=pl.int_range(pl.len()),
+            by_start=by_start,
+            by_duration=by_duration,
+            late_rank=pl.when(by_start)
+            .then(pl.when(lead > uncertainty).then("latest_rank"))
+            .when(by_duration & (pl.col("longest") > pl.col("shortest")))
+            .then("quickest_rank"),
+        )
+    )
