@@ -1,6 +1,7 @@
 """Real uprobes on real libraries, counted against what the workers are known to call."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -22,7 +23,7 @@ from support.collect import (
 )
 
 from ranktrace.collect.collector import Worker
-from ranktrace.collect.ebpf import EbpfCollector, availability, collector
+from ranktrace.collect.ebpf import EbpfCollector, availability, collector, kernel
 from ranktrace.collect.ebpf.probes import DEFAULT_OPERATORS
 from ranktrace.tables import TABLES
 from ranktrace.worker.records import RecordFile
@@ -227,6 +228,55 @@ def test_the_limit_on_one_family_is_reported_and_leaves_room_for_another(
     found = record_script(tmp_path, {}, code, *gpu_libraries)
     assert Counter(span["name"] for span in found.spans) == {"cudaFree": 50, "ncclSend": 1}
     assert "the CUDA runtime ended at the limit of 50 calls" in found.report["detail"]
+
+
+def test_events_lost_in_a_full_buffer_are_counted_exactly(tmp_path, gpu_libraries, monkeypatch):
+    env, cudart = gpu_libraries
+    monkeypatch.setenv("BPFTRACE_PERF_RB_PAGES", "1")
+    # The library is one that was upgraded under the job, and has the runtime linked into it.
+    static = shutil.copy(cudart, tmp_path / "libc10_cuda.so")
+    code = (
+        "import ctypes, os, sys; cuda = ctypes.CDLL(sys.argv[1]); os.unlink(sys.argv[1])\n"
+        "print(flush=True); input()\nfor _ in range(1000): cuda.cudaFree(None)"
+    )
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with running([sys.executable, "-c", code, static], env, **pipes) as worker:
+        worker.stdout.readline()
+
+        def work():
+            children = psutil.Process().children()
+            (tracer,) = (
+                child for child in children if str(tmp_path / "ebpf") in str(child.cmdline())
+            )
+            tracer.suspend()
+            worker.communicate("\n")
+            tracer.resume()
+
+        found = record(tmp_path, {}, [Worker(worker.pid, 0, 0)], work)
+    lost = int(re.search(r"([\d,]+) events lost", found.report["detail"])[1].replace(",", ""))
+    assert 1000 < lost < 2000
+    # Each buffer that filled up can have cut one call in two.
+    assert 0 <= 2000 - lost - 2 * len(found.spans) <= 2 * psutil.cpu_count()
+
+
+@pytest.mark.parametrize(
+    ("release", "refused"),
+    [
+        ("6.8.0-45", False),
+        ("6.11.0-29-generic", True),
+        ("6.12.13", True),
+        ("6.12.14", False),
+        ("6.14.0", False),
+    ],
+)
+def test_a_kernel_whose_return_probes_crash_containers_is_refused(
+    tmp_path, monkeypatch, release, refused
+):
+    monkeypatch.setattr(kernel.platform, "release", lambda: release)
+    monkeypatch.setattr(kernel.platform, "machine", lambda: "x86_64")
+    monkeypatch.setattr(kernel, "_is_filtered", lambda pid: True)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert ("seccomp" in record_script(tmp_path, {}, "", {}).report["detail"]) == refused
 
 
 def test_recursive_python_calls_pair_with_their_own_exits(tmp_path):

@@ -1,6 +1,6 @@
 """What collectors see from beside the workers."""
 
-from ranktrace.tables.schema import FLOAT, HOST, INT, WORD, Table
+from ranktrace.tables.schema import FLOAT, HOST, INT, PROCESS, TEXT, WORD, Table
 
 GPU_SAMPLES = Table(
     "gpu_samples",
@@ -24,5 +24,21 @@ GPU_SAMPLES = Table(
         "pcie_rx_gb_s": FLOAT,
         "nvlink_tx_gb_s": FLOAT,
         "nvlink_rx_gb_s": FLOAT,
+    },
+)
+
+# How the kernel saw each worker when `ranktrace snapshot` ran.
+PROCESS_STATES = Table(
+    "process_states",
+    {
+        "rank": INT,
+        "host": HOST,
+        "pid": PROCESS,
+        "time_ns": INT,
+        "state": WORD,  # of the main thread: running, sleeping, disk-sleep, stopped, ...
+        "wait_channel": TEXT,  # the kernel function in which it sleeps
+        "cpu_pct": FLOAT,  # of the process; 100 is one core
+        "rss_gb": FLOAT,
+        "threads": INT,
     },
 )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import os
 import platform
+import re
 import shutil
 import subprocess
 import tempfile
@@ -17,11 +18,12 @@ from ranktrace.collect.ebpf.aliases import write_symbol_files
 from ranktrace.collect.ebpf.elf import find_functions
 from ranktrace.collect.ebpf.libraries import Libraries
 from ranktrace.collect.ebpf.probes import Probe
-from ranktrace.collect.ebpf.program import attach_point
+from ranktrace.collect.ebpf.program import write_controls
 
-# bpftrace takes no input. To switch recording on once every probe is in place, we call a function
-# of our own interpreter that nothing else has a use for, and that it probes too.
-_SWITCH = "Py_GetCopyright"
+# bpftrace takes no input. To switch recording on once every probe is in place, and off again, we
+# call two functions of our own interpreter that nothing else has a use for, and that it probes too.
+_SWITCH_ON, _SWITCH_OFF = "Py_GetCopyright", "Py_GetPlatform"
+_TOTAL = re.compile(rb"@serial\[(\d+), ?(\d+)\]: (\d+)")
 _BEAT_MS = 50
 _ATTACH_TIMEOUT_S = 90
 _DRAIN_TIMEOUT_S = 20
@@ -58,7 +60,7 @@ class Bpftrace:
 
     def __init__(self, folder: Path, consume: Callable[[list[bytes], int], None]) -> None:
         self.unix_offset_ns = 0
-        self.reported_lost = 0
+        self.totals: dict[tuple[int, int], int] = {}  # the last serial by thread and family
         self._folder = folder
         self._consume = consume
         self._clock = time.CLOCK_MONOTONIC
@@ -85,7 +87,7 @@ class Bpftrace:
             )
         self._learn_clock()
         for _ in range(_SWITCH_TRIES):
-            getattr(ctypes.pythonapi, _SWITCH)()
+            getattr(ctypes.pythonapi, _SWITCH_ON)()
             if self._wait(lambda: self._switched_on, 1):
                 return
         raise UnavailableError(
@@ -99,6 +101,7 @@ class Bpftrace:
         if process is None:
             return None
         problem = None
+        getattr(ctypes.pythonapi, _SWITCH_OFF)()
         # Each CPU has its own buffer: a later beat means that all of them were read again.
         horizon = time.clock_gettime_ns(self._clock) + 2 * _BEAT_MS * 1_000_000
         if self._switched_on and not self._wait(lambda: self._beat_ns > horizon, _DRAIN_TIMEOUT_S):
@@ -120,14 +123,10 @@ class Bpftrace:
             raise UnavailableError("bpftrace is not on PATH: install it (apt install bpftrace)")
         own = Libraries()
         try:
-            switch = _find_switch(own)
+            on, off = _find_switch(own, _SWITCH_ON), _find_switch(own, _SWITCH_OFF)
             self._folder.mkdir(parents=True, exist_ok=True)
             source = self._folder / "probes.bt"
-            source.write_text(
-                f"{attach_point('uprobe', switch)} /pid == {os.getpid()}/ "
-                '{ @armed = 1; printf("on\\n"); }\n'
-                f'interval:ms:{_BEAT_MS} {{ printf("beat %lld\\n", nsecs); }}\n{program}'
-            )
+            source.write_text(write_controls(on, off, os.getpid(), _BEAT_MS) + program)
             with (self._folder / "bpftrace.err").open("wb") as errors:
                 # In a session of its own, Ctrl-C does not end it before it is drained. Should we
                 # die, its next beat meets a closed pipe and ends it.
@@ -137,7 +136,7 @@ class Bpftrace:
                     stdout=subprocess.PIPE,
                     stderr=errors,
                     env={**_SETTINGS, **os.environ, "BCC_SYMFS": symbols},
-                    pass_fds=[probe.descriptor for probe in (switch, *probes)],
+                    pass_fds=[probe.descriptor for probe in (on, off, *probes)],
                     start_new_session=True,
                 )
             self._output = self._process.stdout
@@ -187,8 +186,8 @@ class Bpftrace:
                 events.append(line)
             elif line.startswith(b"beat "):
                 self._beat_ns = int(line.split()[1])
-            elif line.startswith(b"Lost "):
-                self.reported_lost += int(line.split()[1])
+            elif total := _TOTAL.fullmatch(line):
+                self.totals[int(total[1]), int(total[2])] = int(total[3])
             elif line == b"on":
                 self._switched_on = True
         self._consume(events, self._beat_ns)
@@ -200,8 +199,8 @@ class Bpftrace:
         return next((line for line in errors if "ERROR" in line), "".join(errors[-1:]) or "killed")
 
 
-def _find_switch(libraries: Libraries) -> Probe:
+def _find_switch(libraries: Libraries, name: str) -> Probe:
     for file in libraries.of_process(os.getpid(), "python"):
-        for symbol in find_functions(file, [_SWITCH], exported_only=True):
-            return Probe("python", _SWITCH, file, symbol)
+        for symbol in find_functions(file, [name], exported_only=True):
+            return Probe("python", name, file, symbol)
     raise UnavailableError("this Python exports no symbols to probe: use a standard CPython build")

@@ -11,6 +11,7 @@ import psutil
 
 from ranktrace.collect.collector import Worker
 from ranktrace.collect.ebpf.bpftrace import Bpftrace, UnavailableError
+from ranktrace.collect.ebpf.kernel import check_return_probes_are_safe
 from ranktrace.collect.ebpf.libraries import Libraries
 from ranktrace.collect.ebpf.pairing import Call, Pairing
 from ranktrace.collect.ebpf.probes import DEFAULT_OPERATORS, Probe, families
@@ -43,6 +44,8 @@ class EbpfCollector:
         self._ranks = {worker.pid: worker.rank for worker in workers}
         libraries = Libraries()
         try:
+            for worker in workers:
+                check_return_probes_are_safe(worker.pid)
             probes = self._find_probes(libraries)
             self._pairing = Pairing(probes, 2 * MAX_CALLS)
             program = write_program(probes, self._ranks, 2 * MAX_CALLS)
@@ -61,8 +64,8 @@ class EbpfCollector:
         self._recording = False
         if problem := self._tracer.stop():
             self._problems.append(problem)
-        self._write(self._pairing.finish())
-        lost = max(self._pairing.lost, self._tracer.reported_lost)
+        self._write(self._pairing.finish(self._tracer.totals))
+        lost = self._pairing.lost
         if lost:
             self._problems.append("calls came faster than they were read: probe fewer operators")
         full = {FAMILIES[family] for _, family in self._pairing.exhausted}

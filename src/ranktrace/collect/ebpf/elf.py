@@ -38,7 +38,7 @@ def find_functions(
     try:
         with mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ) as image:
             found = sorted(set(_functions(image, prefixes, kinds)))
-    except (ValueError, IndexError, struct.error):
+    except (ValueError, IndexError, OverflowError, struct.error):
         return []
     uses = Counter(symbol.name for symbol in found)
     return [replace(symbol, shares_name=uses[symbol.name] > 1) for symbol in found]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from ranktrace.collect.ebpf.probes import HANDOVER, Probe
@@ -62,9 +62,17 @@ class Pairing:
         done, self._done = self._done, []
         return done
 
-    def finish(self) -> list[Call]:
-        """What is left, with the calls that have not returned: in a hung job they matter most."""
+    def finish(self, totals: Mapping[tuple[int, int], int]) -> list[Call]:
+        """What is left, with the calls that have not returned: in a hung job they matter most.
+
+        `totals` has each stream's last serial, without which a loss at the end would not show.
+        """
         self._settle(1 << 63)
+        for key, total in totals.items():
+            stream = self._streams.get(key, _Stream())
+            if (missing := min(total, self._max_events) - stream.serial) > 0:
+                self.lost += missing
+                self._break_off(stream)
         for stream in self._streams.values():
             self._close(stream)
         done, self._done = self._done, []

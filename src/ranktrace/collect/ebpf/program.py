@@ -58,3 +58,15 @@ def write_program(probes: Sequence[Probe], pids: Iterable[int], max_events: int)
     for family, points in exits.items():
         clauses.append(clause(points, family, [str(EXIT), _STACK_BEFORE_RETURN, "retval"]))
     return "".join(clauses)
+
+
+def write_controls(on: Probe, off: Probe, own_pid: int, beat_ms: int) -> str:
+    """The beat shows how far the output has come. Once off, it also lists each last serial."""
+    ours = f"/pid == {own_pid:d}/"
+    return (
+        f'{attach_point("uprobe", on)} {ours} {{ @armed = 1; printf("on\\n"); }}\n'
+        # The entry in @serial declares that map for a program without other probes.
+        f"{attach_point('uprobe', off)} {ours} {{ @armed = 0; @off = 1; @serial[tid, 0] = 0; }}\n"
+        f"interval:ms:{beat_ms:d} {{\n"
+        '  if (@off) { print(@serial); }\n  printf("beat %lld\\n", nsecs);\n}\n'
+    )

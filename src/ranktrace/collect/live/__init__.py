@@ -1,0 +1,1 @@
+"""Capturing from a job that ranktrace did not launch."""
