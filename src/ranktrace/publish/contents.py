@@ -10,12 +10,13 @@ import io
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from urllib.parse import unquote
 
 import polars as pl
 
-_BATCH_ROWS = 400_000
+_SAMPLE_ROWS = 5000
 _CHUNK_CHARACTERS = 1 << 20
 _GZIP = b"\x1f\x8b"
 _PARQUET = b"PAR1"
@@ -25,7 +26,7 @@ _ESCAPE = re.compile(r"\\(?:u([0-9a-fA-F]{4})|x([0-9a-fA-F]{2})|([nrt])|([!-/:-@
 
 @dataclass(frozen=True)
 class Texts:
-    values: pl.Series
+    values: pl.LazyFrame  # in a column called `text`
     place: Callable[[str, str], str]  # where a value, and a match within it, stand in the file
     column: str | None = None  # for the cells of a table
 
@@ -36,37 +37,38 @@ def texts_of(path: Path) -> Iterator[Texts]:
     if magic == _PARQUET:
         metadata = pl.read_parquet_metadata(path)
         metadata.pop("ARROW:schema", None)
-        yield _whole("metadata", [text for pair in metadata.items() for text in pair])
+        yield whole("metadata", [text for pair in metadata.items() for text in pair])
         yield from _cells(pl.scan_parquet(path, glob=False))
     elif path.suffix == ".csv" and magic and not magic.startswith(_GZIP):
-        yield from _cells(pl.scan_csv(path, infer_schema=False, glob=False).collect().lazy())
+        yield from _cells(pl.read_csv(path, infer_schema=False, glob=False).lazy())
     else:
         with gzip.open(path) if magic.startswith(_GZIP) else path.open("rb") as stream:
             yield from _lines(io.TextIOWrapper(stream, encoding="utf-8", errors="replace"))
 
 
-def _whole(place: str, values: list[str]) -> Texts:
-    return Texts(pl.Series(values, dtype=pl.String), lambda *_: place)
+def whole(place: str, values: list[str]) -> Texts:
+    return Texts(pl.LazyFrame({"text": values}, schema={"text": pl.String}), lambda *_: place)
 
 
 def _cells(table: pl.LazyFrame) -> Iterator[Texts]:
     schema = table.collect_schema()
-    yield _whole("the header", list(schema))
-    textual = [
-        name for name, kind in schema.items() if not (kind.is_numeric() or kind == pl.Boolean)
-    ]
-    rows = table.select(pl.len()).collect().item()
-    for start in range(0, rows, _BATCH_ROWS):
-        for column in (
-            table.select(pl.col(textual).cast(pl.String)).slice(start, _BATCH_ROWS).collect()
-        ):
+    yield whole("the header", list(schema))
+    textual = {
+        name: pl.nth(at).cast(pl.String)
+        for at, (name, kind) in enumerate(schema.items())
+        if not (kind.is_numeric() or kind == pl.Boolean)
+    }
+    sample = table.head(_SAMPLE_ROWS).select(textual.values()).collect()
+    for name, column in textual.items():
+        cells = table.select(text=column)
+        # Finding the distinct values of a column that has many costs more than it saves.
+        repeats = sample[name].n_unique() * 10 < sample.height
+        yield Texts(cells.unique() if repeats else cells, partial(_row_of, cells, name), name)
 
-            def place(value: str, _: str, column: pl.Series = column, start: int = start) -> str:
-                return f"row {start + (column.index_of(value) or 0) + 1}, column {column.name}"
 
-            # Finding the distinct values of a column that has many costs more than it saves.
-            repeats = column.head(2000).n_unique() < 200
-            yield Texts((column.unique() if repeats else column).drop_nulls(), place, column.name)
+def _row_of(cells: pl.LazyFrame, column: str, value: str, _: str) -> str:
+    rows = cells.with_row_index(offset=1).filter(pl.col("text") == value).head(1).collect()
+    return f"row {rows['index'].item()}, column {column}"
 
 
 def _lines(stream: io.TextIOBase) -> Iterator[Texts]:
@@ -80,7 +82,7 @@ def _lines(stream: io.TextIOBase) -> Iterator[Texts]:
         def place(value: str, match: str, line: int = line) -> str:
             return f"line {line + value.count(chr(10), 0, max(0, value.find(match)))}"
 
-        yield Texts(pl.Series([text]), place)
+        yield Texts(pl.LazyFrame({"text": [text]}), place)
         line += chunk.count("\n")
         carried = "" if chunk.endswith("\n") else chunk[-1000:].rpartition("\n")[2]
 

@@ -7,6 +7,7 @@ not hide a fault in the other. It looks only for what is private beyond doubt.
 from __future__ import annotations
 
 import re
+import string
 import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -15,13 +16,14 @@ from pathlib import Path
 
 import polars as pl
 
-from ranktrace.publish.contents import Texts, texts_of
+from ranktrace.publish.contents import Texts, texts_of, whole
 from ranktrace.publish.names import PrivateNames, Strength, having, is_own_text
 from ranktrace.results import MANIFEST
 from ranktrace.tables import TABLES
 from ranktrace.tables.schema import Privacy
 
 _MOST_PER_FILE = 5
+_ASCII_LOWER = str.maketrans(string.ascii_uppercase, string.ascii_lowercase)
 _OCTET = "(?:25[0-5]|2[0-4][0-9]|1?[0-9]?[0-9])"
 # Valid both for Python and for polars, which has no look-around.
 _SHAPES = {
@@ -31,7 +33,8 @@ _SHAPES = {
     ),
     "an IPv6 address": (
         r"[fF][eE]80::[0-9a-fA-F]|::ffff:[0-9a-f]|(?:[0-9a-f]{1,4}:){7}[0-9a-f]"
-        r"|(?:2[0-9a-f]{3}|fd[0-9a-f]{2}):[0-9a-f]{1,4}(?::[0-9a-f]{1,4}){0,3}::[0-9]{1,4}(?:$|[ <\]])"
+        r"|(?:2[0-9a-f]{3}|fd[0-9a-f]{2}):[0-9a-f]{1,4}(?::[0-9a-f]{1,4}){0,3}"
+        r"::[0-9]{1,4}(?:$|[ <\]])"
     ),
     "a hardware address": r"(?:[0-9a-fA-F]{2}:){5}[0-9a-fA-F]{2}|enx[0-9a-f]{12}",
     "a host named by its address": r"ip-[0-9]{1,3}-[0-9]{1,3}-[0-9]{1,3}-[0-9]",
@@ -84,7 +87,7 @@ def find_leaks(
     def leaks_in(name: str) -> Iterator[Leak]:
         path = folder / name
         printable = name.encode(errors="replace").decode()
-        yield from elsewhere.search(printable, Texts(pl.Series([printable]), lambda *_: "its name"))
+        yield from elsewhere.search(printable, whole("its name", [printable]))
         if path.is_symlink() or not path.is_file():
             yield Leak(printable, "the whole", "not a plain file")
             return
@@ -127,9 +130,9 @@ class _Detector:
             text = _STAND_IN.sub("Q", _SHA256.sub("", value) if file == MANIFEST else value)
             for what, match in self._matches(text, texts.column):
                 shown = what if what.startswith("a secret") else f"{what} ({match.strip()!r})"
-                yield Leak(file, texts.place(value if texts.column else text, match), shown)
+                yield Leak(file, texts.place(value if texts.column else text, match.strip()), shown)
 
-    def _suspects(self, values: pl.Series) -> pl.Series:
+    def _suspects(self, values: pl.LazyFrame) -> pl.Series:
         text = pl.col("text")
         tests = [text.str.contains(_ANY_SHAPE)]
         if self._anywhere:
@@ -137,11 +140,13 @@ class _Detector:
         if self._word:
             tests.append(text.str.contains(self._word))
         if self._patterns:
-            values = values.unique(maintain_order=True)
-            matched = [any(p.search(value) for p in self._patterns) for value in values]
-            tests.append(pl.lit(pl.Series(matched, dtype=pl.Boolean)))
-        suspects = values.to_frame("text").filter(pl.any_horizontal(tests))
-        return suspects["text"].unique(maintain_order=True)
+            tests.append(text.map_batches(self._match_patterns, pl.Boolean, is_elementwise=True))
+        suspects = values.filter(pl.any_horizontal(tests)).unique().sort("text")
+        return suspects.collect(engine="streaming").to_series()
+
+    def _match_patterns(self, values: pl.Series) -> pl.Series:
+        distinct = values.drop_nulls().unique().to_list()
+        return values.is_in([text for p in self._patterns for text in filter(p.search, distinct)])
 
     def _matches(self, text: str, column: str | None) -> Iterator[tuple[str, str]]:
         lower = text.translate(_ASCII_LOWER)
@@ -165,6 +170,3 @@ class _Detector:
             return match[0] == "Q"
         is_number = re.fullmatch(r"[-+0-9.,e]+", match.string if column else match[0])
         return bool(is_number) or match[0] == "Q" or is_own_text(match[0])
-
-
-_ASCII_LOWER = {code: code + 32 for code in range(ord("A"), ord("Z") + 1)}

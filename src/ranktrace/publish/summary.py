@@ -108,7 +108,7 @@ def _bandwidth(published: Published) -> Iterator[str]:
     file = _file(published, "bandwidth")
     yield table(header, cells, _MOST_ROWS, file)
     if medians.height > _MOST_ROWS:
-        yield f"These {_MOST_ROWS} of {medians.height:,} rows took the most time. All are in `{file}`."
+        yield f"These {_MOST_ROWS} of {medians.height:,} took the most time. See `{file}`."
 
 
 def _runs(published: Published) -> Iterator[str]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -113,7 +115,11 @@ def _write_csv(path: Path, schema: pl.Schema, batches: Iterator[pl.DataFrame]) -
 
 
 def _write_parquet(path: Path, schema: pl.Schema, batches: Iterator[pl.DataFrame]) -> None:
-    source = register_io_source(lambda *_: (batch.rechunk() for batch in batches), schema=schema)
-    source.sink_parquet(
-        path, compression="zstd", compression_level=1, statistics=False, row_group_size=_BATCH_ROWS
-    )
+    source = register_io_source(lambda *_: batches, schema=schema)
+    try:
+        source.sink_parquet(path, compression_level=1, statistics=False, row_group_size=_BATCH_ROWS)
+    except pl.exceptions.ComputeError as error:
+        # This is how polars reports a full disk.
+        if code := re.search(r"\(os error (\d+)\)", str(error)):
+            raise OSError(int(code[1]), os.strerror(int(code[1])), str(path)) from None
+        raise

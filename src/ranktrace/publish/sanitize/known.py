@@ -41,7 +41,8 @@ def host_rules(names: PrivateNames, aliases: Aliases) -> list[Rule]:
     def hostlike(match: re.Match[str]) -> str | None:
         name = match["it"]
         if name.lower() in known:
-            return None if name.isdigit() else aliases.host(name)
+            is_counted = re.match(r" \d", match.string[match.end() : match.end() + 2])
+            return None if name.isdigit() or is_counted else aliases.host(name)
         is_file = re.search(rf"\.{_EXTENSIONS}$", name)
         is_host = _HOSTLIKE.fullmatch(name) and not having(Strength.ORDINARY, [name])
         return "<host>" if is_host and not is_file else None
@@ -78,8 +79,8 @@ def host_rules(names: PrivateNames, aliases: Aliases) -> list[Rule]:
             labelled,
         ),
         Rule(
-            r"\b(?i:on host|on node|host|hostname|remote peer|from peer|connect\w* to|closed by"
-            rf"|srun: error:|\d ON) (?P<it>{_NAME})",
+            r"\b(?:\d+ ON|(?i:on host|on node|host|hostname|remote peer|from peer|connect\w* to|closed by"
+            rf"|srun: error:)) (?P<it>{_NAME})",
             hostlike,
         ),
         Rule(
@@ -152,12 +153,15 @@ def name_rules(names: PrivateNames) -> list[Rule]:
         PathRule(
             rf"(?i:{any_of(names.paths)})(?:{SEGMENT})?(?:/+{SEGMENT})*", names=sorted(names.paths)
         ),
+        Rule(
+            rf"(?i)(?<![\w.-])(?:[\w-]+\.)+{any_of(names.domains)}", "<host>", names=names.domains
+        ),
         *_anywhere_or_as_word(names.domains, "<domain>"),
         *_anywhere_or_as_word(names.users, "<user>"),
         *_anywhere_or_as_word(names.jobs, "<job>"),
         Rule(
-            rf"(?<!\d)(?<!\d\.)(?<!count )(?<![sS]ize[ =])(?<!In=)(?<!Out=){any_of(numbers)}"
-            r"(?!\d| [bB]ytes)",
+            r"(?<!\d)(?<!\d\.)(?<![cC]ount )(?<![sS]ize[ =])(?<!NumelIn=)(?<!NumelOut=)(?<!SeqNum=)"
+            rf"(?<!seq = )(?<!op_id = ){any_of(numbers)}(?!\d| [bB]ytes)",
             "<job>",
             names=numbers,
         ),

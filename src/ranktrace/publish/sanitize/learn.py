@@ -28,8 +28,8 @@ _TELLING = r"/(?:home|[Uu]sers)/"
 _HOME = re.compile(r"/(?:home|[Uu]sers)/([A-Za-z][\w.-]*)/")
 # As NCCL_DEBUG_FILE's %h.%p and torch.profiler's default worker name give them.
 _HOST_IN_FILE_NAME = re.compile(
-    r"(?:(?:[nr]ccl|debug|log|trace)[._-])*(?P<host>[A-Za-z0-9][A-Za-z0-9.-]*?)"
-    r"(?:\.\d{3,7}(?:\.log|\.txt|$)|_\d{3,7}\.(?:log|\d{10,}\.pt\.trace\.json))"
+    r"((?:(?:[nr]ccl|debug|log|trace)[._-])+)?(?P<host>[A-Za-z0-9][A-Za-z0-9.-]*?)"
+    r"(?:(?(1)[._]|\.)\d{3,7}(?:\.log|\.txt|$)|_\d{3,7}\.\d{10,}\.pt\.trace\.json)"
 )
 _JOB_IN_FILE_NAME = re.compile(r"slurm-(\d+)")
 

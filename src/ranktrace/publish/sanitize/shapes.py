@@ -173,7 +173,8 @@ def id_rules(aliases: Aliases) -> list[Rule]:
             lambda match: aliases.of("id", match[0].lower()),
         ),
         Rule(
-            r"(?<![A-Za-z])(?i:pid|tid|ppid|process|process id|thread id)(?:s?[ =:_-]|: | = |\(|\": ?)?"
+            r"(?<![A-Za-z])(?i:pid|tid|ppid|process|process id|thread id)"
+            r"(?:s?[ =:_-]|: | = |\(|\": ?)?"
             r"(?P<it>\d{2,8})(?![\w%])",
             lambda match: aliases.of("pid", match["it"]),
         ),

@@ -1,0 +1,88 @@
+import re
+from html import unescape
+
+import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
+from markdown_it import MarkdownIt
+from support.publishing import make_run, publish_tables
+
+from ranktrace.findings import Finding
+from ranktrace.publish import markdown, publish
+from ranktrace.publish_settings import PublishSettings
+
+HEALTHY = {
+    "runs": [{"status": "ok"}],
+    "measurement_summary": [{"rank": 0}],
+    "checks": [{"check": "results_correct", "status": "pass"}],
+}
+
+
+def summary_of(folder, **tables):
+    return (publish_tables(folder, **tables) / "summary.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("changes", "verdict"),
+    [
+        ({}, "**No problem found.** 1 run ended as planned and 1 check passed."),
+        ({"runs": [{"status": "crash"}]}, "**1 failed run.**"),
+        ({"checks": [{"check": "c", "status": "fail"}]}, "**1 failed check.**"),
+        ({"runs": []}, "do not say how the job ended"),
+        ({"measurement_summary": []}, "a slow rank would not show"),
+        ({"inputs": [{"name": "a", "status": "partial"}]}, "1 input could not be read in full"),
+    ],
+)
+def test_the_verdict_claims_no_more_than_the_evidence_shows(tmp_path, changes, verdict):
+    first = summary_of(tmp_path, **HEALTHY | changes).split("\n\n")[2]
+    assert verdict in first
+    assert ("**No problem found.**" in first) == (not changes)
+
+
+def test_the_sections_come_in_order_and_stay_short(tmp_path):
+    ranks = list(range(0, 4096, 2))
+    hang = Finding(cause="hang", ranks=ranks, confidence="high", summary="x " * 9999, advice="a")
+    text = summary_of(
+        tmp_path,
+        findings=[hang] * 50,
+        runs=[{"status": "hang"}],
+        bandwidth=[{"op": "send", "bytes": n, "time_us": n + 0.5} for n in range(3000)],
+        checks=[
+            {"check": "c", "status": "not_available", "detail": f"why {n}"} for n in range(500)
+        ],
+        instruments=[{"instrument": "nsys", "status": "not_available", "detail": "install it"}]
+        * 99,
+    )
+    headings = re.findall(r"^## (.*)", text, re.MULTILINE)
+    assert headings[:4] == ["Verdict", "Time and bandwidth", "Runs", "Not available"]
+    assert "**Hang, ranks 0, 2, " in text
+    assert text.count("install it") == 1
+    assert len(text) < 30_000
+
+
+def test_bandwidth_is_the_median_over_a_configs_launches(tmp_path):
+    def launch(repeat, time_us):
+        row = {"source": "probe", "op": "all_reduce", "bytes": 1 << 20, "time_us": time_us}
+        rows = [row | {"algbw_gb_s": 1048.576 / time_us}, row | {"source": "nsys"}]
+        return make_run(tmp_path, f"r{repeat}", runs=[{"variant": "plain"}], bandwidth=rows)
+
+    publish(
+        tmp_path, [launch(*pair) for pair in enumerate([100.0, 900.0, 200.0])], PublishSettings()
+    )
+    rows = re.findall(r"^\| all_reduce.*", (tmp_path / "public/summary.md").read_text(), re.M)
+    assert rows == ["| all_reduce | 1 MiB | plain | probe | 200.0 | 5.24 |"]
+
+
+MARKUP = st.sampled_from([*"`*_[]()<>|\\#!&~-=+.1a \n@", "<b>", "&lt;", "![a](b)", "http://a"])
+
+
+@given(st.lists(MARKUP, min_size=1, max_size=25).map("".join))
+@example("<script>a</script> | ![a](b) **c** `<i>` @team #1 __init__ 1. x")
+def test_text_from_a_log_stays_text(raw):
+    shown = markdown.text(raw)
+    page = MarkdownIt("commonmark").enable(["table", "strikethrough"])
+    for source in (shown, markdown.table(["h"], [[raw + "x"]], 1, "")):
+        tags = set(re.findall(r"<(\w+)", page.render(source)))
+        assert tags <= {"p", "code", "table", "thead", "tbody", "tr", "th", "td"}
+    read = unescape(re.sub(r"<[^>]*>", "", page.render(shown)))
+    assert re.sub(r"[\s`]", "", read) == re.sub(r"[\s`]", "", raw)
