@@ -28,9 +28,9 @@ def diagnose(tables: Tables) -> list[Finding]:
 
 
 def _importance(finding: Finding) -> tuple[bool, float, int]:
-    failure = finding.cause in _FAILURES
-    lost = 0.0 if failure else finding.time_lost_s or 0.0
-    return not failure, -lost, get_args(Confidence).index(finding.confidence)
+    if finding.cause in _FAILURES:
+        return False, 0.0, 0
+    return True, -(finding.time_lost_s or 0.0), get_args(Confidence).index(finding.confidence)
 
 
 def _locate(findings: list[Finding], tables: Tables) -> None:

@@ -13,6 +13,8 @@ from ranktrace.tables.schema import (
     Table,
 )
 
+DEFAULT_GROUP = "0"  # torch's name for the group of all ranks
+
 # As read it holds every dump; once aligned, one dump per rank.
 FLIGHT_RECORDER_SUMMARY = Table(
     "flight_recorder_summary",

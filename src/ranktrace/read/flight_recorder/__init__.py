@@ -78,7 +78,7 @@ def _write(dump: Dump, source: Source, out: TableWriter) -> Outcome:
     trailer = msgspec.convert(dump.trailer, _Trailer)
     version = short(content.get("comm_lib_version", content.get("nccl_version")))
     backend = entries.backend or _backend_of_empty(content, version)
-    groups = read_groups(content.get("pg_config"), budget)
+    groups = read_groups(content.get("pg_config"), entries.group_names, budget)
     rank = trailer.rank if trailer.rank is not None else _rank(source, groups)
     own = {"rank": rank}
     row = own | {

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from ranktrace.errors import UnreadableError
+from ranktrace.tables.flight import DEFAULT_GROUP
 
 LONGEST_NAME = 256
 
@@ -27,9 +28,14 @@ def short(value: Any) -> str | None:
     return str(value)[:LONGEST_NAME] if isinstance(value, str | int) and value != "" else None
 
 
-def read_groups(config: Any, budget: int) -> dict[str, Group]:
-    """By name. Gloo's nameless item and groups without members are left out."""
+def read_groups(config: Any, names: Mapping[int, str], budget: int) -> dict[str, Group]:
+    """By name, without those that list no members. `names` are those that entries use."""
     groups = {}
+    if isinstance(config, dict) and "" in config:
+        # Gloo keeps one nameless item, of the group made last: the default one if it lists all.
+        nameless = read_groups({DEFAULT_GROUP: config[""]}, names, budget).get(DEFAULT_GROUP)
+        if nameless and set(names.values()) == {DEFAULT_GROUP} and _from_zero(nameless.members):
+            groups[DEFAULT_GROUP] = nameless
     for key, item in config.items() if isinstance(config, dict) else ():
         # torch 2.3 maps an id straight to its ranks.
         ranks, description = (
@@ -45,6 +51,10 @@ def read_groups(config: Any, budget: int) -> dict[str, Group]:
         if members:
             groups[name] = Group(short(description), members, members_json)
     return groups
+
+
+def _from_zero(members: tuple[int, ...]) -> bool:
+    return members == tuple(range(len(members)))
 
 
 # Every dump of a job repeats the widest groups.

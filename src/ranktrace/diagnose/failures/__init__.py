@@ -1,0 +1,40 @@
+"""Why a job did not finish: hangs, mismatches and crashes. docs/diagnosis.md gives the rules."""
+
+from __future__ import annotations
+
+from ranktrace.diagnose.failures.crash import (
+    find_crashes,
+    find_deserters,
+    find_refused_call,
+    undecided_crash,
+)
+from ranktrace.diagnose.failures.endings import Fate
+from ranktrace.diagnose.failures.hang import find_hangs
+from ranktrace.diagnose.failures.job import Job
+from ranktrace.diagnose.failures.mismatch import find_mismatches
+from ranktrace.findings import Finding
+from ranktrace.store import Tables
+
+
+def find_failures(tables: Tables) -> list[Finding]:
+    """A mismatch explains the hang or the abort after it, and a death the waiting after it."""
+    job = Job(tables)
+    mismatches = find_mismatches(job)
+    if job.status in ("ok", "stopped"):
+        return mismatches
+    if mismatches:
+        return mismatches + find_crashes(job, after_mismatch=True)
+    if refused := find_refused_call(job):
+        return [refused]
+    gave_up = job.status == "hang" or job.ranks_with(Fate.TIMED_OUT)
+    if crashes := find_crashes(job):
+        # Where peers waited until they timed out, the job hung as well, and perhaps first.
+        dead = set(job.ranks_with(Fate.FAILED))
+        hangs = find_hangs(job) if job.watchdog.fired else []
+        return [hang for hang in hangs if dead.intersection(hang.ranks)] + crashes
+    if not gave_up and (deserters := find_deserters(job)):
+        return [deserters]
+    crashed = job.status == "crash" or job.ranks_with(Fate.LOST_PEER)
+    if crashed and not gave_up and not job.watchdog.fired:
+        return [undecided_crash(job)]
+    return find_hangs(job)

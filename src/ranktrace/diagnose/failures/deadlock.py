@@ -1,0 +1,113 @@
+"""Ranks that wait for each other: calls in another order, or a send or a collective left out."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping
+
+from ranktrace.diagnose.failures.calls import Call, broke_routine
+from ranktrace.diagnose.failures.mismatch import ADVICE, blame
+from ranktrace.diagnose.failures.waits import Wait, WaitGraph
+from ranktrace.diagnose.failures.wording import EVIDENCE_ROWS, name_call, name_ranks, sentences
+from ranktrace.findings import Confidence, Finding
+
+_STEPS_NAMED = 3
+_ROUTINES_COMPARED = 16
+
+_P2P_ADVICE = (
+    "Each send needs a receive on its peer, in the same order. Look before the call site for a "
+    "branch that leaves one out; ranks that both send first need batch_isend_irecv."
+)
+
+_Cycle = dict[Wait, list[Call]]
+_Verdict = tuple[list[int], Confidence, str]
+
+
+def find_deadlock(graph: WaitGraph, among: Collection[int], stuck: bool) -> Finding | None:
+    """NCCL calls return at once, so ranks can also have entered everything, in different orders."""
+    job = graph.job
+    waits = {rank: list(map(graph.wait_of, job.pending[rank])) for rank in sorted(among)}
+    lacking = {rank: next((w for w in own if w.absent), own[0]) for rank, own in waits.items()}
+    if cycle := _cycle(lacking, lambda wait: wait.absent):
+        return _from_cycle(graph, cycle)
+    # Gloo runs calls side by side.
+    firsts = {r: own[0] for r, own in waits.items() if own[0].call.group not in job.gloo_groups}
+    if not (cycle := _cycle(firsts, graph.held_up_by)):
+        return None
+    # A receive is often posted long before it is needed, and then holds up nothing.
+    if not stuck and any(wait.call.is_p2p for wait in cycle):
+        calls = [side[0] for side in cycle.values()][:_ROUTINES_COMPARED]
+        if not any(broke_routine(job.entries, calls)):
+            return None
+    return _from_cycle(graph, cycle)
+
+
+def _cycle(blocked_in: Mapping[int, Wait], lacks: Callable[[Wait], list[int]]) -> _Cycle:
+    """Operations of which each lacks ranks blocked in the next, with those ranks' calls."""
+    explored: set[Wait] = set()
+    for start in blocked_in.values():
+        path = {} if start in explored else {start: iter(lacks(start))}
+        while path:
+            wait = next(reversed(path))
+            if (rank := next(path[wait], None)) is None:
+                explored.add(wait)
+                del path[wait]
+            elif (following := blocked_in.get(rank)) in path:
+                ring = list(path)[list(path).index(following) :]
+                lacked = (set(lacks(before)) for before in ring[-1:] + ring[:-1])
+                return {
+                    one: [c for c in one.calls if c.rank in ranks and blocked_in.get(c.rank) is one]
+                    for one, ranks in zip(ring, lacked, strict=True)
+                }
+            elif following and following not in explored:
+                path[following] = iter(lacks(following))
+    return {}
+
+
+def _from_cycle(graph: WaitGraph, callers: _Cycle) -> Finding:
+    cycle, sides = list(callers), list(callers.values())
+    with_p2p = any(wait.call.is_p2p for wait in cycle)
+    if len(cycle) == 2 and not with_p2p:
+        culprits, confidence, grounds = blame(graph.job, sides)
+    else:
+        culprits, confidence, grounds = _blame_ring(graph, cycle, sides)
+    steps = "; ".join(
+        f"{name_ranks(call.rank for call in side)} in {name_call(wait.call)}"
+        for wait, side in list(zip(cycle, sides, strict=True))[:_STEPS_NAMED]
+    )
+    calls = [call for side in sides for call in side]
+    odd = next((call for call in calls if call.rank in culprits), calls[0])
+    owed = cycle[next(at for at, side in enumerate(sides) if odd in side) - 1].call
+    waiting = graph.waiting_for(call.rank for call in calls) | {call.rank for call in calls}
+    return Finding(
+        cause="hang" if with_p2p else "mismatch",
+        ranks=culprits,
+        confidence=confidence,
+        summary=sentences(
+            f"ranks wait for each other: {steps}{'; ...' if len(cycle) > _STEPS_NAMED else ''}",
+            None if with_p2p else "one side called them in another order, or skipped one",
+            grounds,
+        ),
+        waiting_ranks=sorted(waiting - set(culprits)) if culprits else [],
+        operation=None if owed.op == "wait" else owed.op,
+        group=owed.group,
+        call_site=odd.call_site,
+        evidence=[side[0].evidence for side in sides[:EVIDENCE_ROWS]],
+        advice=_P2P_ADVICE if with_p2p else ADVICE,
+    )
+
+
+def _blame_ring(graph: WaitGraph, cycle: list[Wait], sides: list[list[Call]]) -> _Verdict:
+    # With its partner unrecorded, a call lacks everyone, and the cycle found is only one of many.
+    guessed = any(w.call.peer is None and not w.call.key and len(w.absent) > 1 for w in cycle)
+    if not guessed and len(sides) <= _ROUTINES_COMPARED:
+        verdicts = broke_routine(graph.job.entries, [side[0] for side in sides])
+        broke = [side for side, verdict in zip(sides, verdicts, strict=True) if verdict]
+        if len(broke) == 1:
+            odd = [call.rank for call in broke[0]]
+            return odd, "medium", f"only {name_ranks(odd)} broke the routine"
+        moved_on = [side for side in sides if not side[0].is_p2p]
+        if len(moved_on) == 1:
+            odd = [call.rank for call in moved_on[0]]
+            grounds = f"{name_ranks(odd)} went on to a collective without answering"
+            return odd, "medium", grounds
+    return [], "low", "the evidence cannot say which of them is wrong"

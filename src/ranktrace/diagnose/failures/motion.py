@@ -1,0 +1,112 @@
+"""Whether a job was stuck, or only caught with operations in flight.
+
+A dump that torch wrote does not say when or why it was taken, so often neither can be proved.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import polars as pl
+
+from ranktrace.diagnose.failures.calls import Call
+from ranktrace.diagnose.failures.endings import Fate
+from ranktrace.diagnose.failures.job import Job
+from ranktrace.diagnose.failures.waits import OPPOSITE, WaitGraph
+from ranktrace.ops import SYNCHRONIZING
+
+_STUCK_AFTER_S = 60
+# For a dump of ours, whose time is exact, and for the file time of one that torch wrote.
+_BRIEF_S = 5
+_JUST_WRITTEN_S = 1
+
+
+def _ages_s(job: Job, *columns: str) -> Iterator[tuple[Call, float]]:
+    """How old each rank's first unfinished call was at the first of these times of its dump."""
+    for dump in job.dumps:
+        moment = next(filter(None, (dump[column] for column in columns)), None)
+        for call in job.pending.get(dump["rank"], ())[:1]:
+            if moment and call.created_ns:
+                yield call, (moment - call.created_ns) / 1e9
+
+
+def waited_s(job: Job) -> float | None:
+    """The longest wait that was observed: a lower bound."""
+    waits = [age for _, age in _ages_s(job, "time_ns")]
+    waits += (e["timeout_ms"] / 1e3 for e in job.watchdog.of_kind("timeout") if e["timeout_ms"])
+    return round(max(waits), 1) if waits else None
+
+
+def proven_stuck(job: Job) -> bool:
+    if job.status == "hang" or job.watchdog.fired or job.ranks_with(Fate.TIMED_OUT):
+        return True
+    if job.status is None and any(dump["trigger"] == "stall" for dump in job.dumps):
+        return True
+    if job.status is None and _retired_unfinished(job):
+        return True
+    # A receive is often posted long before it is needed.
+    ages = _ages_s(job, "time_ns", "latest_ns")
+    return any(age >= _STUCK_AFTER_S for call, age in ages if not call.is_p2p)
+
+
+def _retired_unfinished(job: Job) -> bool:
+    """NCCL's watchdog lets go of an unfinished call only when it has timed out."""
+    firsts = [call for calls in job.pending.values() for call in calls]
+    return any(call.retired and call.group not in job.gloo_groups for call in firsts)
+
+
+def proven_moving(graph: WaitGraph) -> bool:
+    job = graph.job
+    exact = [age for _, age in _ages_s(job, "time_ns")]
+    if exact:
+        return max(exact) < _BRIEF_S
+    # Copying a file only makes it look later, so a short age can be believed.
+    written = [age for _, age in _ages_s(job, "modified_ns")]
+    if written and all(-_JUST_WRITTEN_S < age < _JUST_WRITTEN_S for age in written):
+        return True
+    return _passed_a_rank(job) or bool(graph.outdated) or _answered_later(graph)
+
+
+def _passed_a_rank(job: Job) -> bool:
+    """A rank completed a collective that another's dump has not entered: that dump is older."""
+    behind: dict[str, int] = {}
+    for (rank, group), position in job.positions.items():
+        if rank in job.dumped and group not in job.unaligned:
+            behind[group] = min(behind.get(group, position.entered), position.entered)
+    slowest = pl.LazyFrame(
+        list(behind.items()), {"process_group": pl.String, "slowest": pl.Int64}, orient="row"
+    )
+    finished = job.entries.filter(~pl.col("pending"), pl.col("op").is_in(SYNCHRONIZING))
+    passed = finished.join(slowest, "process_group").filter(
+        pl.col("collective_seq_id") > pl.col("slowest")
+    )
+    return bool(passed.select(pl.len()).collect(engine="streaming").item())
+
+
+def _answered_later(graph: WaitGraph) -> bool:
+    """A send or receive reads unfinished, although its peer has since finished its half."""
+    job = graph.job
+    lone = [wait.call for wait in graph.waits if wait.absent and wait.call.peer is not None]
+    lone = [call for call in lone if call.record_id is not None]
+    if not lone:
+        return False
+    lanes = (
+        job.entries.filter(pl.col("peer").is_not_null(), ~pl.col("pending"))
+        .group_by("rank", "process_group", "peer", "op")
+        .agg(pl.len(), pl.max("created_ns"))
+        .collect(engine="streaming")
+    )
+    finished = {row[:4]: row[4:] for row in lanes.rows()}
+    latest = {dump["rank"]: dump["latest_ns"] or 0 for dump in job.dumps}
+    unwrapped = {dump["rank"] for dump in job.dumps if dump["first_record_id"] == 0}
+    for call in lone:
+        theirs, last_ns = finished.get(
+            (call.peer, call.group, call.rank, OPPOSITE.get(call.op or "")), (0, 0)
+        )
+        ours, _ = finished.get((call.rank, call.group, call.peer, call.op), (0, 0))
+        if {call.rank, call.peer} <= unwrapped:
+            if theirs > ours:
+                return True
+        elif (last_ns or 0) > latest[call.rank]:
+            return True
+    return False

@@ -1,0 +1,73 @@
+"""What each rank's main thread was doing, by its Python stack."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import polars as pl
+
+from ranktrace.findings import Evidence
+from ranktrace.frames import describe_frame, is_user_file
+from ranktrace.ops import canonical_op
+from ranktrace.store import Tables
+
+_SHOWN = ("source", "rank", "depth", "function", "filename", "line")
+_IN_C10D = re.compile(
+    r"(?:^|/)(?:torch/distributed/(?:distributed_c10d|rendezvous)|distributed_c10d)\.py$"
+)
+_WAITS_FOR_WORK = re.compile(r"\.wait\(\s*\)")
+_SETTING_UP = re.compile(r"init_process_group|new_group|rendezvous|store")
+_FRAMES_SEARCHED = 48
+
+
+@dataclass(frozen=True)
+class Stack:
+    call_site: str | None
+    # The operation, "set-up" or "wait" if it is inside torch.distributed; else None.
+    blocked_in: str | None
+    peer: int | None
+    evidence: Evidence
+
+
+def main_stacks(tables: Tables, dumped_ns: dict[int, int]) -> dict[int, Stack]:
+    """Each rank's stack from the moment of its dump, or else its last."""
+    frames = tables.scan("stacks").filter(
+        "is_main", pl.col("rank").is_not_null(), pl.col("depth") < _FRAMES_SEARCHED
+    )
+    samples: dict[int, list[list[dict[str, Any]]]] = {}
+    for frame in frames.collect().iter_rows(named=True):
+        own = samples.setdefault(frame["rank"], [])
+        if frame["depth"] == 0 or not own:
+            own.append([])
+        own[-1].append(frame)
+    return {rank: _describe(_nearest(own, dumped_ns.get(rank))) for rank, own in samples.items()}
+
+
+def _nearest(samples: list[list[dict[str, Any]]], moment: int | None) -> list[dict[str, Any]]:
+    timed = [sample for sample in samples if sample[0]["time_ns"]]
+    if moment and timed:
+        return min(timed, key=lambda sample: abs(sample[0]["time_ns"] - moment))
+    untimed = [sample for sample in samples if not sample[0]["time_ns"]]
+    return untimed[-1] if untimed else max(timed, key=lambda sample: sample[0]["time_ns"])
+
+
+def _describe(frames: list[dict[str, Any]]) -> Stack:
+    own = next((frame for frame in frames if is_user_file(frame["filename"] or "")), None)
+    inner = frames[: frames.index(own)] if own else frames
+    c10d = [frame for frame in inner if _IN_C10D.search(frame["filename"] or "")]
+    blocked_in = None
+    if c10d:
+        names = [frame["function"] or "" for frame in c10d]
+        setting_up = any(map(_SETTING_UP.search, names))
+        blocked_in = "set-up" if setting_up else next(filter(None, map(canonical_op, names)), None)
+    elif _WAITS_FOR_WORK.search(frames[0].get("code") or ""):
+        blocked_in = "wait"
+    shown = own or frames[0]
+    return Stack(
+        call_site=own and describe_frame(own["filename"], own["line"], own["function"] or ""),
+        blocked_in=blocked_in,
+        peer=next((frame["peer"] for frame in c10d if frame.get("peer") is not None), None),
+        evidence=Evidence("stacks", {name: shown[name] for name in _SHOWN}),
+    )

@@ -1,0 +1,65 @@
+"""A job that was stuck, where the evidence names nobody."""
+
+from __future__ import annotations
+
+from ranktrace.diagnose.failures.waits import WaitGraph
+from ranktrace.diagnose.failures.watchdog import watchdog_evidence
+from ranktrace.diagnose.failures.wording import EVIDENCE_ROWS, name_call, name_ranks, sentences
+from ranktrace.findings import Finding
+
+_GET_DUMPS = (
+    "Collect a Flight Recorder dump from every rank (TORCH_FR_BUFFER_SIZE=2000, "
+    "TORCH_NCCL_DUMP_ON_TIMEOUT=1) and a stack of each (`py-spy dump`)."
+)
+_LOOK_AT_THE_NETWORK = (
+    "Suspect the network or a GPU. TORCH_NCCL_ENABLE_TIMING=1 shows whose kernel never started, "
+    "and NCCL_DEBUG=INFO shows transport errors."
+)
+_READ_THE_STACKS = (
+    "Read the stacks table for what the ranks were doing. If that is work that takes this long, "
+    "raise launch.stall_s."
+)
+
+
+def undecided_hang(graph: WaitGraph) -> Finding:
+    job = graph.job
+    if not graph.waits:
+        stacks = list(job.stacks.values())
+        evidence = [stack.evidence for stack in stacks]
+        evidence += map(watchdog_evidence, job.watchdog.events)
+        where = "no rank was seen waiting in a collective"
+        return Finding(
+            cause="hang",
+            ranks=[],
+            confidence="low",
+            summary=sentences(f"the job stopped advancing, but {where}"),
+            call_site=stacks[0].call_site if stacks else None,
+            evidence=evidence[:EVIDENCE_ROWS],
+            advice=_READ_THE_STACKS if stacks else _GET_DUMPS,
+        )
+    # The waiting ends at an operation that lacks no rank known to be elsewhere.
+    wait = min(graph.waits, key=lambda wait: (bool(wait.absent), -len(wait.calls)))
+    advice = _GET_DUMPS
+    if graph.silent:
+        reason = f"nothing is known of {name_ranks(graph.silent)}, and any of them may be the cause"
+    elif not job.dumps:
+        reason = "every rank that the logs show waited; the culprit may be one that printed nothing"
+    elif wait.absent or not wait.call.key:
+        reason = "the evidence does not show which rank they were waiting for"
+    else:
+        reason = "every rank of the group entered it, so no rank is to blame for being late"
+        advice = _LOOK_AT_THE_NETWORK
+    return Finding(
+        cause="hang",
+        ranks=[],
+        confidence="low",
+        summary=sentences(
+            f"{name_call(wait.call)} never finished on {name_ranks(wait.ranks)}", reason
+        ),
+        waiting_ranks=list(job.pending),
+        operation=None if wait.call.op in ("wait", "set-up") else wait.call.op,
+        group=wait.call.group,
+        call_site=wait.call.call_site,
+        evidence=[call.evidence for call in wait.calls[:EVIDENCE_ROWS]],
+        advice=advice,
+    )
