@@ -9,6 +9,15 @@ from pathlib import Path
 
 PACKAGE = Path(__file__).parent
 
+# The code on which each stage's result depends. Launches are not here: an upgrade repeats none.
+_SHARED = ("tables", "store.py", "ops.py", "frames.py")
+STAGE_CODE = {
+    "read": ("read", "limits.py", "identifiers.py", *_SHARED),
+    "align": ("align", *_SHARED),
+    "diagnose": ("diagnose", "findings.py", *_SHARED),
+    "publish": ("publish", "compare", "results.py", "identifiers.py", "verdict.py", *_SHARED),
+}
+
 
 def write_whole(path: Path, content: str | bytes) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)

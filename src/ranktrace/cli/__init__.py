@@ -8,16 +8,13 @@ which keeps `--help` quick.
 from __future__ import annotations
 
 import argparse
-import errno
 import pkgutil
 import sys
 from collections.abc import Sequence
 from importlib import import_module
 
 from ranktrace import __version__
-from ranktrace.errors import RanktraceError
-
-_INTERRUPTED = 130
+from ranktrace.errors import RanktraceError, report
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -29,25 +26,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     args.forwarded = unknown
     try:
         return int(args.run(args))
-    except RanktraceError as error:
-        print(f"ranktrace: {error}", file=sys.stderr)
-        return error.exit_status
-    except KeyboardInterrupt:
-        print("ranktrace: interrupted", file=sys.stderr)
-        return _INTERRUPTED
-    except OSError as error:
-        print(f"ranktrace: {_explain(error)}", file=sys.stderr)
-        return 1
-
-
-def _explain(error: OSError) -> str:
-    if error.errno in (errno.ENOSPC, errno.EDQUOT) or "No space left" in str(error):
-        where = f" while writing {error.filename}" if error.filename else ""
-        return (
-            f"the disk is full{where}. Earlier results are unchanged: "
-            "free some space and run the same command again."
-        )
-    return str(error)
+    except (RanktraceError, OSError, KeyboardInterrupt) as error:
+        return report(error)
 
 
 def _parser() -> argparse.ArgumentParser:

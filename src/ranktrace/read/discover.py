@@ -22,8 +22,8 @@ def discover(paths: Iterable[Path], leave_out: Iterable[Path] = ()) -> list[Sour
         roots.append(path if path.is_dir() else path.parent)
         for file in _walk(path, pruned) if path.is_dir() else [path]:
             # Opening a pipe, such as NCCL's dump pipe, would block.
-            if file.is_file():
-                files.setdefault(file.resolve(), file)
+            if file.is_file() and (real := file.resolve()) not in pruned:
+                files.setdefault(real, file)
     base = os.path.commonpath(roots) if roots else ""
     sources = [Source(file, _printable(file.relative_to(base))) for file in files.values()]
     return sorted(sources, key=lambda source: _natural(source.name))

@@ -13,13 +13,11 @@ from pathlib import Path
 import msgspec
 
 from ranktrace.errors import RanktraceError
-from ranktrace.files import code_digest, digest, write_whole
+from ranktrace.files import STAGE_CODE, code_digest, digest, write_whole
 from ranktrace.read import read_source
 from ranktrace.read.discover import discover
 from ranktrace.read.source import Outcome, Source
 from ranktrace.store import TableWriter
-
-READER_CODE = ("read", "tables", "store.py", "ops.py", "limits.py")
 
 _INDEX = "index.json"
 # Starting the pool costs about as much as reading this much.
@@ -54,7 +52,7 @@ def read_inputs(
     draft = folder.with_name(f".{folder.name}.draft")
     shutil.rmtree(draft, ignore_errors=True)
     draft.mkdir(parents=True)
-    code = code_digest(*READER_CODE)
+    code = code_digest(*STAGE_CODE["read"])
     done: dict[str, ReadFile] = {}
     tasks: list[_Task] = []
     for position, source in enumerate(sources):

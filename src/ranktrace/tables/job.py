@@ -41,7 +41,7 @@ SETTINGS = Table(
     {
         "name": TEXT,
         "value": TEXT,  # published only for names on the allowlist
-        "origin": WORD,  # config, inherited, ranktrace or sweep
+        "origin": WORD,  # config, inherited, ranktrace, sweep, or workload if it changed one
     },
 )
 
@@ -135,9 +135,9 @@ CLOCK_PROBES = Table(
     {"node_rank": INT, "host": HOST, "offset_ns": INT, "uncertainty_ns": INT},
 )
 
-# What the config told the probe to measure on every rank, written by the launcher.
+# What the config told the probe to measure, by rank and group, written by the launcher.
 PROBE_PLAN = Table(
     "probe_plan",
-    {"op": WORD, "dtype": WORD, "bytes": INT, "warmups": INT, "iterations": INT},
+    {"rank": INT, "op": WORD, "dtype": WORD, "bytes": INT, "nranks": INT, "warmups": INT, "iterations": INT,},
     public=False,
 )

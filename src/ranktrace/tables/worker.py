@@ -7,6 +7,7 @@ from ranktrace.tables.schema import (
     FRAME,
     HOST,
     INT,
+    PRIVATE_TEXT,
     PROCESS,
     RANGE,
     TEXT,
@@ -61,6 +62,8 @@ STACKS = Table(
         "function": FRAME,
         "filename": FRAME,
         "line": INT,
+        "peer": INT,  # of a frame in send or recv, which Gloo's Flight Recorder does not see
+        "code": PRIVATE_TEXT,  # the source line of the innermost frame
     },
 )
 

@@ -1,0 +1,192 @@
+"""Everything the Snakefile needs to know, so that rules are only wiring."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+import uuid
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from ranktrace import __version__
+from ranktrace.bundle import DEFAULT_CONFIG, PROJECT_CONFIG
+from ranktrace.config import Config, load_config, nccl_debug
+from ranktrace.errors import RanktraceError, UsageError, report
+from ranktrace.files import STAGE_CODE, code_digest, digest, write_whole
+from ranktrace.launch import slurm
+from ranktrace.plan import freshness
+from ranktrace.plan.expand import expand
+from ranktrace.plan.model import Launch, Plan
+from ranktrace.results_folder import ResultsFolder, claim
+from ranktrace.stage import OWNER_VARIABLE
+from ranktrace.worker import gpus
+
+T = TypeVar("T")
+
+RESULTS = Path("results")
+PLAN_VARIABLE = "RANKTRACE_PLAN"
+# A launch takes all of this resource and any other job one unit, so nothing runs beside a launch.
+MACHINE_UNITS = 100
+
+# Snakemake sets these for its jobs. OMP_NUM_THREADS alone would change what a workload measures.
+_SET_FOR_JOBS = (
+    "OMP_NUM_THREADS GOTO_NUM_THREADS OPENBLAS_NUM_THREADS MKL_NUM_THREADS VECLIB_MAXIMUM_THREADS "
+    f"NUMEXPR_NUM_THREADS TMPDIR TMP TEMPDIR TEMP PYTHONPATH {OWNER_VARIABLE} {PLAN_VARIABLE}"
+).split()
+
+
+class Campaign:
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self.folder = plan.folder
+        self.runs = [launch.run for launch in plan.launches]
+        self._launches = {launch.run: launch for launch in plan.launches}
+
+    def receipt(self, run: str) -> str:
+        return str(self.folder.receipts(run) / self._launches[run].receipt)
+
+    def priority(self, run: str) -> int:
+        return len(self.runs) - self.runs.index(run)
+
+    def describe(self, run: str) -> str:
+        launch = self._launches[run]
+        swept = [
+            f"{name}={'(unset)' if value is None else value}"
+            for name, value in launch.swept.items()
+        ]
+        return ", ".join([f"{launch.world_size} ranks", *launch.instruments, *swept])
+
+    def launch_resources(self) -> dict[str, Any]:
+        resources = {
+            "machine": MACHINE_UNITS,
+            "attempt_number": lambda wildcards, attempt: attempt,
+        }
+        if not self.plan.on_slurm:
+            return resources
+        settings = self.plan.config["slurm"]
+
+        def request(name: str) -> Callable[[Any, int], Any]:
+            return lambda wildcards, attempt: slurm.launch_resources(
+                self._launches[wildcards.run], settings, attempt
+            ).get(name)
+
+        names = {
+            n for launch in self.plan.launches for n in slurm.launch_resources(launch, settings, 1)
+        }
+        return resources | slurm.placement(settings) | {name: request(name) for name in names}
+
+    def read_resources(self) -> dict[str, Any]:
+        on_slurm = slurm.placement(self.plan.config["slurm"]) | slurm.READ_RESOURCES
+        return {"machine": 1} | (on_slurm if self.plan.on_slurm else {})
+
+    def stage_digest(self, stage: str) -> str:
+        """Changes with the code and the settings on which a stage's result depends."""
+        config = {key: value for key, value in self.plan.config.items() if key != "retry_failed"}
+        settings = {
+            "align": [(launch.run, launch.kin) for launch in self.plan.launches],
+            "publish": [config, __version__],
+        }.get(stage)
+        return digest([code_digest(*STAGE_CODE[stage]), json.dumps(settings, sort_keys=True)])
+
+    def start(self) -> None:
+        """Called once there are jobs to run. They read the plan from its file."""
+        _or_exit(lambda: write_whole(self.folder.plan, msgspec.json.encode(self.plan)))
+        os.environ[PLAN_VARIABLE] = str(self.folder.plan)
+        if not self.plan.on_slurm:
+            os.environ[OWNER_VARIABLE] = str(os.getpid())
+
+
+def for_workflow(workflow: Any, user_env: Mapping[str, str]) -> Campaign:
+    if not workflow.is_main_process:
+        # A Slurm job parses the Snakefile again, on a machine that would plan differently.
+        return Campaign(Plan.read(Path(os.environ[PLAN_VARIABLE])))
+    return Campaign(_or_exit(lambda: _plan_for(workflow, user_env)))
+
+
+def config_files(named: Sequence[Path]) -> list[Path]:
+    return [DEFAULT_CONFIG, *(named or filter(Path.is_file, [PROJECT_CONFIG]))]
+
+
+def make_plan(config: Config, results: Path, on_slurm: bool, user_env: Mapping[str, str]) -> Plan:
+    folder = ResultsFolder(results / config.run_id)
+    launches = expand(config, results, on_slurm)
+    for launch in launches:
+        launch.receipt = freshness.receipt_name(folder, launch, on_slurm, config.retry_failed)
+    return Plan(
+        root=str(folder.root),
+        invocation=uuid.uuid4().hex,
+        on_slurm=on_slurm,
+        launches=launches,
+        config=_as_given(config),
+        restored_env={name: user_env.get(name) for name in _SET_FOR_JOBS},
+    )
+
+
+def _as_given(config: Config) -> dict[str, Any]:
+    """With defaults filled in, except where a key that is left out means "no override"."""
+    given = config.model_dump(mode="json", exclude_unset=True)
+    full = config.model_dump(mode="json")
+    full["debug_configs"] = given["debug_configs"]
+    full["sweep"]["exclude"] = given.get("sweep", {}).get("exclude", [])
+    return full
+
+
+def _plan_for(workflow: Any, user_env: Mapping[str, str]) -> Plan:
+    # Snakemake has read these files too, but as ordinary YAML, in which `ON` is a boolean.
+    settings = workflow.config_settings
+    config = load_config(config_files(settings.configfiles), settings.config)
+    on_slurm = _uses_slurm(workflow)
+    plan = make_plan(config, RESULTS, on_slurm, user_env)
+    pending = [p for p in plan.launches if not (plan.folder.receipts(p.run) / p.receipt).exists()]
+    for warning in dict.fromkeys(_warnings(config, pending, on_slurm)):
+        print(f"ranktrace: warning: {warning}", file=sys.stderr)
+    if workflow.executor_plugin is not None and not workflow.dryrun:
+        if not on_slurm:
+            _refuse_what_cannot_run(pending)
+        claim(plan.folder.root)
+        if not (plan.folder.public / "manifest.json").exists():
+            plan.folder.done("publish").unlink(missing_ok=True)
+    return plan
+
+
+def _uses_slurm(workflow: Any) -> bool:
+    return bool(workflow.non_local_exec)
+
+
+def _warnings(config: Config, pending: list[Launch], on_slurm: bool) -> Iterator[str]:
+    for launch in pending:
+        for warning in nccl_debug.warnings(launch.env):
+            yield f"debug config {launch.debug_config}: {warning}"
+        if not on_slurm and "nsys" in launch.instruments and not freshness.has_nsys(launch):
+            yield launch.instruments["nsys"]["if_missing"]
+    if pending and not on_slurm and max(config.launch.nodes, *config.sweep.launch.nodes, 1) > 1:
+        yield "without --slurm every launch runs on this one node, whatever launch.nodes says"
+
+
+def _refuse_what_cannot_run(pending: list[Launch]) -> None:
+    for launch in pending:
+        if launch.backend == "nccl" and not gpus.has_driver():
+            raise UsageError(
+                "backend: nccl needs GPUs, and this machine has no GPU driver: "
+                "use --slurm, or set `backend: gloo` to run on the CPU"
+            )
+        if "nsys" in launch.required and not launch.setup and not freshness.has_nsys(launch):
+            reason = launch.instruments["nsys"]["if_missing"]
+            raise UsageError(f"debug config {launch.debug_config} requires nsys, but {reason}")
+    if needing := [launch.debug_config for launch in pending if "ebpf" in launch.required]:
+        from ranktrace.collect.ebpf import availability
+
+        if reason := availability():
+            raise UsageError(f"debug config {needing[0]} requires ebpf, but {reason}")
+
+
+def _or_exit(work: Callable[[], T]) -> T:
+    """Snakemake would wrap an exception in a traceback, and turn any exit status into 1."""
+    try:
+        return work()
+    except (RanktraceError, OSError) as error:
+        os._exit(report(error))

@@ -1,0 +1,19 @@
+"""Run the campaign in this folder.
+
+It uses ranktrace.yaml if there is one. Other arguments go to Snakemake: a stage (launch, read,
+align, diagnose, publish), --dry-run, --configfile F, --config KEY=VALUE and the rest.
+"""
+
+import argparse
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [--slurm] [STAGE] [SNAKEMAKE ARGS]"
+    parser.add_argument("--slurm", action="store_true", help="make each launch a Slurm job")
+    parser.set_defaults(forwarded=[])
+
+
+def run(args: argparse.Namespace) -> int:
+    from ranktrace.runner import run_workflow
+
+    return run_workflow(args.forwarded, args.slurm)

@@ -1,0 +1,1 @@
+"""Starts a launch, owns its deadline and records how it ended."""

@@ -1,0 +1,131 @@
+"""What the launcher knows of a launch, as rows beside the workers' own."""
+
+from __future__ import annotations
+
+import getpass
+import json
+import mmap
+import os
+import socket
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+from ranktrace.identifiers import identifiers_in
+from ranktrace.launch.supervise import Ending
+from ranktrace.ops import COUNTED_PER_RANK, DTYPE_BYTES
+from ranktrace.plan.model import Launch
+from ranktrace.worker.control import Control
+from ranktrace.worker.records import RecordFile
+
+
+def open_records(folder: Path) -> RecordFile:
+    return RecordFile(folder / "records" / "launch.jsonl")
+
+
+def record_start(records: RecordFile, launch: Launch) -> None:
+    for name, value in launch.swept.items():
+        records.write("settings", name=name, value=value, origin="sweep")
+    if launch.program.probe:
+        records.write_many(
+            "probe_plan", planned_measurements(launch.program.probe, launch.world_size)
+        )
+
+
+def record_end(records: RecordFile, launch: Launch, spec: dict[str, Any], ending: Ending) -> None:
+    folder = Path(spec["folder"])
+    control = Control(folder)
+    backends = {name for beat in control.all("rank").values() for name in beat["backends"]}
+    exit_codes = [node.get("exit_code") for node in control.all("node").values()]
+    if launch.flight_recorder_entries:
+        records.write("instruments", instrument="flight_recorder", **_dump_coverage(folder, launch))
+    _record_identifiers(records, launch, folder)
+    files = [path for path in folder.rglob("*") if path.is_file()]
+    last_ns = (
+        max(path.stat().st_mtime_ns for path in files) if spec.get("salvaged") else time.time_ns()
+    )
+    records.write(
+        "runs",
+        status=ending.status,
+        detail=ending.detail,
+        workload=launch.program.kind,
+        variant=launch.variant,
+        repeat=launch.repeat,
+        attempt=spec["attempt"],
+        backend="+".join(sorted(backends)) or None,
+        nodes=launch.nodes,
+        world_size=launch.world_size,
+        instruments=",".join(launch.instruments) or None,
+        started_ns=spec["started_ns"],
+        seconds=round((last_ns - spec["started_ns"]) / 1e9, 3),
+        exit_code=next(filter(None, exit_codes), 0 if exit_codes == [0] * launch.nodes else None),
+        bytes_written=sum(
+            path.stat().st_size for path in files if control.folder not in path.parents
+        ),
+        digest=launch.digest,
+    )
+
+
+def lacked_nsys(folder: Path) -> bool:
+    lines = (
+        line
+        for path in folder.glob("records/node_*.jsonl")
+        for line in path.read_text().splitlines()[1:]
+    )
+    rows = (row for table, row in map(json.loads, lines) if table == "instruments")
+    return any(row["instrument"] == "nsys" and row["status"] == "not_available" for row in rows)
+
+
+def planned_measurements(probe: dict[str, Any], world_size: int) -> Iterator[dict[str, Any]]:
+    """Worked out from the config alone, so that a check can hold the probe's rows against it."""
+    groups = [list(range(world_size)), *map(sorted, probe["groups"])]
+    for members, op, dtype, size in product(groups, probe["ops"], probe["dtypes"], probe["sizes"]):
+        unit = DTYPE_BYTES[dtype] * (len(members) if op in COUNTED_PER_RANK else 1)
+        taking_part = members[: len(members) // 2 * 2] if op == "send_recv" else members
+        for position, rank in enumerate(taking_part):
+            yield {
+                "rank": rank,
+                "op": ("send", "recv")[position % 2] if op == "send_recv" else op,
+                "dtype": dtype,
+                "bytes": max(1, size // unit) * unit,
+                "nranks": len(members),
+                "warmups": probe["warmups"],
+                "iterations": probe["iterations"],
+            }
+
+
+def _dump_coverage(folder: Path, launch: Launch) -> dict[str, str]:
+    dumped = {path.name.partition(".")[0] for path in folder.glob("flight/*/rank_*")}
+    if len(dumped) == launch.world_size:
+        return {"status": "ok"}
+    if dumped:
+        return {
+            "status": "partial",
+            "detail": f"{len(dumped)} of {launch.world_size} ranks left a dump",
+        }
+    detail = "no rank left a dump: they ended too early, or this torch is too old (Gloo needs 2.8)"
+    return {"status": "not_available", "detail": detail}
+
+
+def _record_identifiers(records: RecordFile, launch: Launch, folder: Path) -> None:
+    """Kept with the capture, since it may be published later and from another shell."""
+    configured = {name: value for name, value in launch.env.items() if value}
+    found = {*identifiers_in({**os.environ, **configured}.items()), ("path", launch.program.cwd)}
+    found.add(("host", socket.gethostname()))
+    with suppress(KeyError, OSError):
+        found.add(("user", getpass.getuser()))
+    texts = [*folder.glob("records/*"), *folder.glob("logs/*")]
+    for kind, value in sorted(found):
+        # A secret is not put on disk unless the workload has done so already.
+        if kind != "secret" or any(_holds(path, value) for path in texts):
+            records.write("identifiers", kind=kind, value=value)
+
+
+def _holds(path: Path, text: str) -> bool:
+    if not path.stat().st_size:
+        return False
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        return content.find(os.fsencode(text)) >= 0

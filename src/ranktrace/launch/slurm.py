@@ -1,0 +1,96 @@
+"""What we ask of Slurm through Snakemake's executor, and what Slurm says of a job afterwards."""
+
+from __future__ import annotations
+
+import math
+import subprocess
+from typing import Any
+
+from ranktrace.launch.supervise import Ending
+from ranktrace.plan.model import Launch
+
+NODE_FAILED = Ending("crash", "a node of the Slurm job failed")
+READ_RESOURCES = {"runtime": 60}
+
+# For start-up, the dumps at the deadline and nsys's report.
+_MARGIN_MIN = 10
+_CPUS_PER_GPU_RANK = 4
+_SALVAGE_MIN = 10
+_SALVAGE_MB = 1000
+_PATIENCE_S = 60
+
+
+def placement(slurm: dict[str, Any]) -> dict[str, Any]:
+    return {f"slurm_{key}": slurm[key] for key in ("partition", "account") if slurm[key]}
+
+
+def launch_resources(launch: Launch, slurm: dict[str, Any], attempt: int) -> dict[str, Any]:
+    """A second attempt only records how Slurm ended the first, so it asks for next to nothing."""
+    if attempt > 1:
+        return {"runtime": _SALVAGE_MIN, "cpus_per_task": 1, "mem_mb": _SALVAGE_MB}
+    gpus = slurm["gpus_per_node"]
+    resources = {
+        "runtime": slurm["time_limit_min"] or math.ceil(launch.timeout_s / 60) + _MARGIN_MIN,
+        "nodes": launch.nodes,
+        "cpus_per_task": slurm["cpus_per_node"]
+        or launch.nproc_per_node * (_CPUS_PER_GPU_RANK if gpus else 1),
+    }
+    if slurm["mem_per_node"]:
+        resources["mem_mb"] = math.ceil(slurm["mem_per_node"] / (1 << 20))
+    if gpus:
+        # Without tasks_per_gpu=0 the executor sends `tasks` as --ntasks-per-gpu too.
+        resources |= {"gres": f"gpu:{gpus}", "tasks_per_gpu": 0}
+    if launch.nodes > 1:
+        # `mpi` makes the executor run us once, unwrapped, so that we can call srun ourselves.
+        resources |= {"mpi": "srun", "tasks": launch.nodes}
+    if slurm["exclusive"]:
+        resources["slurm_extra"] = "--exclusive"
+    return resources
+
+
+def ending_of_job(job_id: str | None, hung: bool) -> Ending:
+    state = _job_state(job_id) if job_id else ""
+    if state == "NODE_FAIL":
+        return NODE_FAILED
+    if state in ("TIMEOUT", "DEADLINE"):
+        detail = "the job reached its Slurm time limit"
+        return (
+            Ending("hang", f"{detail} without progress")
+            if hung
+            else Ending("timeout", f"{detail}: raise slurm.time_limit_min")
+        )
+    how = {
+        "CANCELLED": "was cancelled",
+        "PREEMPTED": "was preempted",
+        "OUT_OF_MEMORY": "ran out of memory",
+    }
+    detail = f"the Slurm job {how.get(state, 'was ended from outside')}"
+    return (
+        Ending("hang", f"{detail} while it made no progress") if hung else Ending("crash", detail)
+    )
+
+
+def _job_state(job_id: str) -> str:
+    """squeue forgets a job after minutes, and sacct needs an accounting database."""
+    for command in (
+        ["squeue", "--noheader", "--states=all", f"--jobs={job_id}", "--format=%T"],
+        [
+            "sacct",
+            "--noheader",
+            "--allocations",
+            "--parsable2",
+            f"--jobs={job_id}",
+            "--format=State",
+        ],
+    ):
+        if words := ask(command).split():
+            return words[0]
+    return ""
+
+
+def ask(command: list[str]) -> str:
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, timeout=_PATIENCE_S)
+    except (OSError, subprocess.TimeoutExpired):
+        return ""
+    return "" if done.returncode else done.stdout

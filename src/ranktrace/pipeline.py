@@ -1,0 +1,87 @@
+"""The stages from reading onward, which a campaign and `ranktrace analyze` share."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import msgspec
+
+from ranktrace.align import align
+from ranktrace.diagnose import diagnose
+from ranktrace.errors import UsageError
+from ranktrace.evidence import RunEvidence
+from ranktrace.files import write_whole
+from ranktrace.findings import Finding
+from ranktrace.progress import counting, step
+from ranktrace.publish import publish
+from ranktrace.publish_settings import PublishSettings
+from ranktrace.read.inputs import ReadFile, read_inputs
+from ranktrace.results_folder import ResultsFolder, claim
+from ranktrace.store import Tables
+from ranktrace.verdict import judge
+
+ANALYZED_RUN = "job"
+
+_LISTED_INPUTS = 10
+
+
+def tables_of(folder: ResultsFolder, run: str) -> Tables:
+    return Tables(folder.aligned_tables(run), folder.read_tables(run))
+
+
+def read_run(
+    folder: ResultsFolder, run: str, paths: Sequence[Path], leave_out: Iterable[Path] = ()
+) -> list[ReadFile]:
+    with counting(f"Reading {run}") as progress:
+        return read_inputs(paths, folder.read_tables(run), leave_out=leave_out, progress=progress)
+
+
+def align_run(folder: ResultsFolder, run: str, kin: Sequence[str] = ()) -> None:
+    """`kin` are launches of the same workload and settings, whose NCCL decisions apply too."""
+    others = [folder.read_tables(name) for name in kin]
+    align(folder.read_tables(run), folder.aligned_tables(run), others)
+
+
+def diagnose_run(folder: ResultsFolder, run: str) -> None:
+    findings = [msgspec.structs.replace(f, run=run) for f in diagnose(tables_of(folder, run))]
+    write_whole(folder.findings(run), msgspec.json.encode(findings))
+
+
+def evidence_of(folder: ResultsFolder, run: str, debug_config: str | None) -> RunEvidence:
+    findings = msgspec.json.decode(folder.findings(run).read_bytes(), type=list[Finding])
+    return RunEvidence(run, debug_config, tables_of(folder, run), findings)
+
+
+def analyze(paths: Sequence[Path], out: Path, settings: PublishSettings | None = None) -> int:
+    """Evidence from one job's files. Returns the exit status, which findings do not affect."""
+    for path in paths:
+        if not path.exists():
+            raise UsageError(f"{path} does not exist")
+    folder = claim(out)
+    if folder.plan.exists():
+        raise UsageError(f"{out} holds a campaign's results: name another folder")
+    with folder.locked("analyze", wait=False):
+        inside = any(path.resolve().is_relative_to(folder.private.resolve()) for path in paths)
+        ours = [folder.public] if inside else [folder.public, folder.private]
+        _require_evidence(read_run(folder, ANALYZED_RUN, paths, ours))
+        with step("Aligning"):
+            align_run(folder, ANALYZED_RUN)
+        with step("Diagnosing"):
+            diagnose_run(folder, ANALYZED_RUN)
+        runs = [evidence_of(folder, ANALYZED_RUN, None)]
+        with step("Publishing"):
+            publish(out, runs, settings or PublishSettings())
+        print(judge(runs).text(folder))
+    return 0
+
+
+def _require_evidence(files: list[ReadFile]) -> None:
+    if any(file.outcome.status in ("ok", "partial") for file in files):
+        return
+    worst_first = sorted(files, key=lambda file: file.outcome.status != "failed")
+    reasons = [f"\n  {file.name}: {file.outcome.detail}" for file in worst_first[:_LISTED_INPUTS]]
+    raise UsageError(
+        f"nothing usable in {len(files)} file(s). ranktrace reads NCCL logs, Flight Recorder "
+        f"dumps, torch.profiler traces, nsys output and nccl-tests results.{''.join(reasons)}"
+    )

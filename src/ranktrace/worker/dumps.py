@@ -1,0 +1,112 @@
+"""Snapshots of one rank: its Flight Recorder buffers and its Python stacks."""
+
+from __future__ import annotations
+
+import linecache
+import pickle
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+from .session import Session
+
+_OWN_FOLDER = str(Path(__file__).parent)
+_DEEPEST_STACK = 200
+
+
+def recorders() -> dict[str, Any]:
+    """torch's dump functions by backend. NCCL and Gloo write to separate buffers."""
+    c10d = sys.modules.get("torch._C._distributed_c10d")
+    names = {"nccl": "_dump_nccl_trace", "gloo": "_dump_fr_trace"}
+    return {backend: getattr(c10d, name) for backend, name in names.items() if hasattr(c10d, name)}
+
+
+def peek(**options: bool) -> Iterator[dict[str, Any]]:
+    """Each buffer, without stack traces. Releases before 2.4 take no options and give nothing."""
+    for dump in recorders().values():
+        try:
+            yield pickle.loads(dump(includeStackTraces=False, **options))
+        except TypeError:
+            continue
+
+
+def has_pending_collective() -> bool:
+    entries = (entry for buffer in peek(onlyActive=True) for entry in buffer.get("entries", ()))
+    return any(not entry.get("retired") for entry in entries)
+
+
+def dump_flight_recorder(session: Session, number: int, trigger: str, backends: set[str]) -> None:
+    """A dump never replaces an earlier one: after a timeout, a rank looks healthy again."""
+    available = recorders()
+    used = [name for name in available if name in backends] or list(available)[:1]
+    about = {"rank": session.rank, "host": session.host, "trigger": trigger}
+    trailer = pickle.dumps({"ranktrace": {**about, "time_ns": time.time_ns()}}, protocol=2)
+    folder = session.folder / "flight" / f"{number}_{trigger}"
+    for position, backend in enumerate(used):
+        folder.mkdir(parents=True, exist_ok=True)
+        name = f"rank_{session.rank}" + (f".{backend}" if position else "")
+        draft = folder / f".{name}"
+        draft.write_bytes(available[backend]() + trailer)
+        draft.replace(folder / name)
+
+
+def workload_frames(frame: FrameType | None) -> list[tuple[FrameType, int]]:
+    """Innermost first, with their lines."""
+    frames = []
+    while frame is not None:
+        frames.append((frame, frame.f_lineno))
+        frame = frame.f_back
+    return frames
+
+
+def record_stack(
+    session: Session, trigger: str, thread: threading.Thread, frames: list[tuple[FrameType, int]]
+) -> None:
+    theirs = [item for item in frames if not item[0].f_code.co_filename.startswith(_OWN_FOLDER)]
+    stack = {
+        "source": "worker",
+        "trigger": trigger,
+        "time_ns": time.time_ns(),
+        "thread": thread.name,
+        "is_main": thread is threading.main_thread(),
+    }
+    session.records.write_many(
+        "stacks",
+        (
+            {
+                **stack,
+                "depth": depth,
+                "function": frame.f_code.co_name,
+                "filename": frame.f_code.co_filename,
+                "line": line,
+                "peer": _peer(frame),
+                "code": None
+                if depth
+                else linecache.getline(frame.f_code.co_filename, line).strip(),
+            }
+            for depth, (frame, line) in enumerate(theirs[:_DEEPEST_STACK])
+        ),
+    )
+
+
+def _peer(frame: FrameType) -> int | None:
+    code = frame.f_code
+    name = {"send": "dst", "recv": "src"}.get(code.co_name)
+    if name is None or not code.co_filename.endswith("distributed_c10d.py"):
+        return None
+    arguments = frame.f_locals
+    peer, position, group = (arguments.get(key) for key in (name, f"group_{name}", "group"))
+    if peer is None and position is not None:
+        peer = frame.f_globals["get_global_rank"](group, position) if group else position
+    return peer if isinstance(peer, int) else None
+
+
+def record_stacks(session: Session, trigger: str) -> None:
+    current = sys._current_frames()
+    for thread in threading.enumerate():
+        if not thread.name.startswith("ranktrace"):
+            record_stack(session, trigger, thread, workload_frames(current.get(thread.ident or 0)))

@@ -1,0 +1,85 @@
+"""Whether this node's GPUs can be used, and so which backend a launch gets."""
+
+from __future__ import annotations
+
+import ctypes
+import json
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+from . import dumps
+
+_DEVICE_FILES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
+# CUDA_SUCCESS, CUDA_ERROR_STUB_LIBRARY and CUDA_ERROR_NO_DEVICE: none is a fault of the driver.
+_SOUND_DRIVER = (0, 34, 100)
+_PATIENCE_S = 180
+
+
+class GpuError(Exception):
+    pass
+
+
+def main() -> None:
+    """Runs as a process of its own, since CUDA cannot be initialized again after a fork."""
+    try:
+        driver_error = ctypes.CDLL("libcuda.so.1").cuInit(0)
+    except OSError:
+        driver_error = 0
+    import torch
+
+    built_for_gpus = bool(torch.version.cuda or getattr(torch.version, "hip", None))
+    problem = None if driver_error in _SOUND_DRIVER else f"cuInit returned error {driver_error}"
+    count = torch.cuda.device_count() if built_for_gpus else 0
+    if count and not problem:
+        try:
+            torch.cuda.init()
+        except RuntimeError as error:
+            problem = str(error).splitlines()[0]
+    found = {
+        "count": count,
+        "cpu_build": not built_for_gpus,
+        "problem": problem,
+        "python": sys.executable,
+        "torch": torch.__version__,
+        "recorders": list(dumps.recorders()),
+    }
+    print("\n" + json.dumps(found))
+
+
+def has_driver() -> bool:
+    return any(Path(name).exists() for name in _DEVICE_FILES)
+
+
+def survey() -> dict[str, Any]:
+    if not has_driver():
+        return {"count": 0, "cpu_build": False, "problem": None}
+    command = [sys.executable, str(Path(__file__).with_name("bootstrap.py")), "gpus"]
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, timeout=_PATIENCE_S)
+    except subprocess.TimeoutExpired:
+        return {"count": 0, "cpu_build": False, "problem": f"no answer in {_PATIENCE_S} s"}
+    if done.returncode:
+        reason = (done.stderr.strip().splitlines() or [f"exit status {done.returncode}"])[-1]
+        return {"count": 0, "cpu_build": False, "problem": reason}
+    return dict(json.loads(done.stdout.splitlines()[-1]))
+
+
+def choose_backend(asked: str, ranks: int, gpus: dict[str, Any]) -> tuple[str, str | None]:
+    """The backend for `ranks` workers on one node, and why it is Gloo if that may surprise."""
+    if gpus["problem"]:
+        raise GpuError(
+            f"the GPU driver does not work ({gpus['problem']}): "
+            "check nvidia-smi, or set `backend: gloo` to run on the CPU"
+        )
+    if gpus["count"] >= ranks:
+        return "nccl", None
+    lack = "torch is a CPU build" if gpus["cpu_build"] else f"{gpus['count']} GPU(s) are visible"
+    if asked == "nccl":
+        raise GpuError(
+            f"NCCL needs one GPU for each of the {ranks} ranks on a node, but {lack}: "
+            "lower launch.nproc_per_node, or set `backend: gloo` to run on the CPU"
+        )
+    surprising = gpus["cpu_build"] or gpus["count"]
+    return "gloo", f"Gloo was chosen for {ranks} ranks because {lack}" if surprising else None

@@ -1,0 +1,131 @@
+"""One node's part of a launch: runs after the set-up command, and inside any container."""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+from . import environment, gpus
+from .control import LAUNCH_VARIABLE, Control, wait_until
+from .records import RecordFile
+from .session import SPEC_VARIABLE
+
+NSYS_WITH_TORCH_PROFILER = (
+    "nsys and torch_profiler cannot share a launch on a GPU, because both subscribe to CUPTI: "
+    "give each a debug config of its own"
+)
+
+
+def main(spec_path: str) -> None:
+    spec = json.loads(Path(spec_path).read_text(encoding="utf-8"))
+    folder = Path(spec["folder"])
+    node = int(os.environ["SLURM_NODEID"]) if spec["nodes"] > 1 else 0
+    control = Control(folder)
+    host = socket.gethostname()
+    records = RecordFile(folder / "records" / f"node_{node}.jsonl", host=host)
+    # The workers and nsys get these too, and need time to write what they have.
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: None)
+
+    inherited = environment.stripped(os.environ)
+    env = {**inherited, **spec["own_env"], **spec["env"]}
+    os.environ.clear()
+    os.environ.update({name: value for name, value in env.items() if value is not None})
+    if node == 0:
+        _record_settings(records, spec)
+    try:
+        device, backend, note = _choose_device(spec)
+    except gpus.GpuError as error:
+        control.post(f"node_{node}", {"host": host, "refused": str(error)})
+        sys.exit(str(error))
+    os.environ.update(
+        {
+            SPEC_VARIABLE: spec_path,
+            LAUNCH_VARIABLE: spec["launch_id"],
+            "RANKTRACE_BACKEND": backend,
+            "RANKTRACE_DEVICE": device,
+        }
+    )
+    state = {"host": host, "note": note}
+    control.post(f"node_{node}", state)
+
+    commands = spec["commands"][node]
+    torchrun = [sys.executable, *commands["torchrun"], *_rendezvous(spec, node, control)]
+    torchrun += commands["worker"]
+    nsys = _find_nsys(spec, records)
+    profile = [nsys, *commands["nsys_profile"][device]] if nsys else []
+    with (folder / "logs" / f"node_{node}.log").open("ab") as log:
+        run = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log, "cwd": spec["cwd"]}
+        exit_code = subprocess.call([*profile, *torchrun], **run)
+        control.post(f"node_{node}", {**state, "exit_code": exit_code})
+        if nsys:
+            _finish_nsys([nsys, *commands["nsys_stats"][device]], run, records)
+
+
+def _choose_device(spec: dict[str, Any]) -> tuple[str, str, str | None]:
+    if spec["backend"] == "gloo":
+        return "cpu", "gloo", None
+    found = gpus.survey()
+    backend, note = gpus.choose_backend(spec["backend"], spec["nproc_per_node"], found)
+    # A user's script picks its own backend, and may use the GPUs that there are.
+    is_probe = spec["workload"] == "probe"
+    on_gpu = backend == "nccl" if is_probe else found["count"] > 0
+    if on_gpu and {"nsys", "torch_profiler"} <= set(spec["instruments"]):
+        raise gpus.GpuError(NSYS_WITH_TORCH_PROFILER)
+    return "gpu" if on_gpu else "cpu", backend, note if is_probe else None
+
+
+def _record_settings(records: RecordFile, spec: dict[str, Any]) -> None:
+    origins = {
+        **dict.fromkeys(environment.recorded(os.environ), "inherited"),
+        **dict.fromkeys(spec["own_env"], "ranktrace"),
+        **dict.fromkeys(spec["env"], "config"),
+    }
+    for name, origin in origins.items():
+        if name in os.environ and name not in spec["swept"]:
+            records.write("settings", name=name, value=os.environ[name], origin=origin)
+
+
+def _rendezvous(spec: dict[str, Any], node: int, control: Control) -> list[str]:
+    if spec["nodes"] == 1:
+        return []
+    if node == 0:
+        with socket.socket() as free:
+            free.bind(("", 0))
+            address = {"host": socket.gethostname(), "port": free.getsockname()[1]}
+        control.post("master_0", address)
+    elif not wait_until(lambda: control.all("master"), spec["timeout_s"]):
+        sys.exit("the first node never announced its address")
+    master = control.get("master_0")
+    return [f"--master-addr={master['host']}", f"--master-port={master['port']}"]
+
+
+def _find_nsys(spec: dict[str, Any], records: RecordFile) -> str | None:
+    options = spec["instruments"].get("nsys")
+    if options is None:
+        return None
+    found = next(filter(None, map(shutil.which, options["candidates"])), None)
+    if found is None:
+        records.write(
+            "instruments", instrument="nsys", status="not_available", detail=options["if_missing"]
+        )
+    return found
+
+
+def _finish_nsys(stats: list[str], run: dict[str, Any], records: RecordFile) -> None:
+    if Path(stats[-1]).exists():
+        subprocess.call(stats, **run)
+        records.write("instruments", instrument="nsys", status="ok")
+    else:
+        detail = (
+            "nsys wrote no report: see this run's logs/node_*.log. If the script mentions "
+            "cudaProfilerStart but never calls it, set `nsys.range: ranktrace`"
+        )
+        records.write("instruments", instrument="nsys", status="failed", detail=detail)

@@ -1,0 +1,145 @@
+"""The thread that reports a rank's progress and dumps it, even while the main thread blocks."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import select
+import sys
+import threading
+import time
+from typing import Callable
+
+from . import dumps
+from .control import Control
+from .identity import Identity
+from .session import Session
+from .steps import Steps
+
+_TICK_S = 0.25
+_DISTRIBUTED = os.path.join("torch", "distributed", "")  # noqa: PTH118
+
+
+class Watcher:
+    def __init__(self, session: Session, identity: Identity, steps: Steps) -> None:
+        self.control = Control(session.folder)
+        self.on_stop: Callable[[], None] = lambda: None
+        self.on_signal: Callable[[int], None] = lambda number: None
+        self._session = session
+        self._identity = identity
+        self._steps = steps
+        self._lock = threading.RLock()
+        self._dumps = 0
+        self._has_torch = False
+        self._beat = {
+            "pid": session.pid,
+            "node": int(os.environ.get("GROUP_RANK", "0")),
+            "local_rank": int(os.environ.get("LOCAL_RANK", "0")),
+            "milestones": 0,
+            "has_torch": False,
+            "progress": 0,
+            "steps": 0,
+            "blocked": False,
+            "backends": [],
+            "answered": 0,
+            "ended": None,
+        }
+        self._posted: object = None
+        self._milestones = 0
+        self._signals, self.wakeup_fd = os.pipe()
+        os.set_blocking(self.wakeup_fd, False)
+        session.on("torch_imported", "worker", self._torch_imported)
+        for event in ("group_creating", "group_ready", "group_destroying"):
+            session.on(event, "worker", self._milestone)
+
+    def start(self) -> None:
+        self.beat()
+        threading.Thread(target=self._watch, name="ranktrace-watcher", daemon=True).start()
+
+    def dump(self, trigger: str, stacks: bool = True) -> None:
+        with self._lock:
+            self._dumps += 1
+            if stacks:
+                with self._session.guard("stacks"):
+                    dumps.record_stacks(self._session, trigger)
+            if self._has_torch and self._session.spec["flight_recorder"]:
+                with self._session.guard("flight_recorder"):
+                    dumps.dump_flight_recorder(
+                        self._session, self._dumps, trigger, self._identity.backends
+                    )
+
+    def beat(self, **news: object) -> None:
+        """Tell the launcher what changed. A full disk must not take the workload down."""
+        with self._lock, contextlib.suppress(OSError):
+            self._beat.update(
+                news,
+                milestones=self._milestones,
+                has_torch=self._has_torch,
+                steps=self._steps.count,
+                backends=sorted(self._identity.backends),
+            )
+            self._steps.write()
+            if self._beat != self._posted:
+                self.control.post(f"rank_{self._session.rank}", self._beat)
+                self._posted = dict(self._beat)
+
+    def _torch_imported(self) -> None:
+        self._has_torch = True
+        self._milestone()
+
+    def _milestone(self) -> None:
+        self._milestones += 1
+        self.beat()
+
+    def _watch(self) -> None:
+        answered = 0
+        while True:
+            if select.select([self._signals], [], [], _TICK_S)[0]:
+                for number in os.read(self._signals, 64):
+                    self.on_signal(number)
+            # Calling into torch while the interpreter shuts down would abort the process.
+            with self._lock:
+                if self._beat["ended"]:
+                    continue
+                with self._session.guard("worker"):
+                    self._observe()
+                requests = self.control.requests()[answered:]
+                for trigger in requests:
+                    self.dump(trigger)
+            if requests:
+                answered += len(requests)
+                if "stop" not in requests:
+                    self._session.emit("flush")
+                self.beat(answered=answered)
+            if "stop" in requests:
+                self.on_stop()
+
+    def _observe(self) -> None:
+        progress = self._steps.count + self._collectives() if self._has_torch else 0
+        still = self._has_torch and progress == self._beat["progress"]
+        self.beat(progress=progress, blocked=still and self._waits_for_peers())
+
+    def _collectives(self) -> int:
+        """A number that changes whenever this rank enters or completes a collective."""
+        if not self._identity.backends:
+            return 0
+        counters = [
+            int(counter)
+            for buffer in dumps.peek(includeCollectives=False)
+            for status in buffer.get("pg_status", {}).values()
+            for counter in status.values()
+        ]
+        if not counters:
+            world = sys.modules["torch.distributed.distributed_c10d"]._world
+            for group in list(world.pg_group_ranks):
+                with contextlib.suppress(RuntimeError, AttributeError):
+                    counters.append(group._get_sequence_number_for_group())
+        return sum(counters)
+
+    def _waits_for_peers(self) -> bool:
+        frames = dumps.workload_frames(
+            sys._current_frames().get(threading.main_thread().ident or 0)
+        )
+        return bool(frames and _DISTRIBUTED in frames[0][0].f_code.co_filename) or (
+            bool(self._identity.backends) and dumps.has_pending_collective()
+        )
