@@ -83,7 +83,7 @@ def _lines(
         yield (
             f"{each.prefix} {name}: opCount {each.op_counts[nranks]:x} sendbuff {send:#x} "
             f"recvbuff {receive:#x} count {count} datatype {datatype} op 0 root 0 "
-            f"comm {each.comm(nranks):#x} [nranks={nranks}] stream {each.comm(nranks) - 0x9A10:#x}\n"
+            f"comm {each.comm(nranks):#x} [nranks={nranks}] stream {each.heap + nranks * 0x90:#x}\n"
         )
         # Only work that crosses hosts advances it.
         each.op_counts[nranks] += nranks == _WORLD

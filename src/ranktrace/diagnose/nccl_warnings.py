@@ -1,4 +1,4 @@
-"""NCCL's warnings that a setting or an install is to blame for. Most other warnings are harmless."""
+"""NCCL's warnings that a setting or an install is to blame for. Most others are harmless."""
 
 from typing import NamedTuple
 
@@ -24,13 +24,13 @@ FATAL_WARNINGS = (
         "no socket interface found",
         "high",
         "NCCL found no network interface to start up on.",
-        "Set NCCL_SOCKET_IFNAME to an interface that `ip address` lists on every host, or unset it.",
+        "Set NCCL_SOCKET_IFNAME to an interface that every host has, or unset it.",
     ),
     Fatal(
         "Error while creating shared memory segment|failed to extend /dev/shm",
         "high",
         "NCCL could not make a shared memory segment.",
-        "Give the job a larger /dev/shm: `--shm-size=1g` or `--ipc=host` in Docker, a memory-backed "
+        "Enlarge /dev/shm: `--shm-size=1g` or `--ipc=host` in Docker, a memory-backed "
         "volume in Kubernetes.",
     ),
     Fatal(
@@ -43,7 +43,7 @@ FATAL_WARNINGS = (
         "Failed to bind NVLink SHARP",
         "high",
         "NCCL could not set up NVLink SHARP.",
-        "Check the fabric manager and the NVSwitches. NCCL_NVLS_ENABLE=0 runs without it meanwhile.",
+        "Check the fabric manager and the NVSwitches. NCCL_NVLS_ENABLE=0 runs without it.",
     ),
     Fatal(
         "Mismatched NCCL version detected",
@@ -55,7 +55,7 @@ FATAL_WARNINGS = (
         r"Call to ibv_(?:reg_mr|create_qp|create_cq)\w* failed.*Cannot allocate memory",
         "medium",
         "The InfiniBand driver could not lock memory for NCCL.",
-        "Lift the limit on locked memory: `ulimit -l unlimited`, or `--ulimit memlock=-1` in Docker.",
+        "Allow more locked memory: `ulimit -l unlimited`, or `--ulimit memlock=-1` in Docker.",
     ),
     Fatal(
         "Call to ibv_modify_qp failed",

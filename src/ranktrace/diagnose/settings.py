@@ -103,7 +103,7 @@ def _within_hosts(logs: _Logs) -> Iterator[Finding]:
             yield logs.finding("high", f"{summary}, with {_set(switches)}.", advice, switches, slow)
         else:
             advice = (
-                "Run a host's workers in one container, with all its GPUs visible and one /dev/shm, "
+                "Run a host's workers in one container, with its GPUs visible and one /dev/shm, "
                 "and leave NCCL_HOSTID unset."
             )
             yield logs.finding("high", f"{summary}.", advice, switches, slow)
@@ -152,7 +152,7 @@ def _between_hosts(logs: _Logs) -> Iterator[Finding]:
 
 
 def _forced_choices(logs: _Logs) -> Iterator[Finding]:
-    """Forcing a choice is often harmless or even needed. These cost much, and only at large sizes."""
+    """Forcing a choice is often harmless or even needed. These cost much at large sizes."""
     forced = logs.setting(NCCL_PROTO="LL")
     if forced.height and (large := logs.large_calls()).height:
         summary = (

@@ -81,7 +81,8 @@ class Run:
 
 
 def write_runs(runs: Sequence[Run], out: TableWriter) -> None:
-    results, facts = [], {}
+    results = []
+    facts: dict[tuple[str, str, str], None] = {}
     for test, run in enumerate(runs):
         shared = {"test": test, "program": run.program, "op": run.op, "nranks": run.nranks}
         results += [row | shared | {"reported_avg_busbw_gb_s": run.average} for row in run.results]
@@ -115,8 +116,8 @@ def _number(cell: object) -> float | None:
 
 def _fits_columns(op: str, row: Mapping[str, Any]) -> bool:
     reduces = row.get("redop", "none") not in ("none", "")
-    # sendrecv prints a reduction that it does not use, and some releases a root of 0 for all.
-    if reduces != (op in _REDUCING) and op != "send_recv":
+    # Since every row has both columns, sendrecv prints a reduction that it does not use.
+    if reduces != (op in _REDUCING or (op == "send_recv" and "root" in row)):
         return False
     # The old layout heads a redop column for alltoall and leaves it blank; all_gather has none.
     if (op, row.get("redop")) in (("all_gather", ""), ("all_to_all", None)):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
 from itertools import product
 from pathlib import PurePosixPath
 from typing import Annotated, Any
@@ -12,6 +11,7 @@ import msgspec
 
 from ranktrace import limits
 from ranktrace.errors import UnreadableError
+from ranktrace.identifiers import identifiers_in
 from ranktrace.read.nccl_tests import Run, write_runs
 from ranktrace.read.source import Outcome, Source
 from ranktrace.store import TableWriter
@@ -20,15 +20,6 @@ KIND = "nccl_tests"
 
 _START = re.compile(rb'\s*\{.{0,200}"start_time"\s*:.{0,200}"args"\s*:', re.DOTALL)
 _INFINITE = re.compile(r"(?<=:)\s?-?inf(?=[,}])")
-_NAMING = {
-    "host": re.compile(r"HOSTNAME|HOST|MASTER_ADDR|SLURMD_NODENAME|SLURM_SUBMIT_HOST"),
-    "user": re.compile(r"USER|LOGNAME|SLURM_JOB_USER"),
-    "path": re.compile(r"HOME|PWD"),
-    "job": re.compile(r"SLURM_JOB_?ID|PBS_JOBID|LSB_JOBID"),
-    "secret": re.compile(r".*(?:TOKEN|SECRET|PASSWORD|CREDENTIALS?|_KEY)(?:_.*)?"),
-}
-# Anything shorter is a switch, such as USE_TOKEN=1, and hiding it would garble the evidence.
-_SHORTEST_SECRET = 8
 
 
 class _Figures(msgspec.Struct):
@@ -66,7 +57,7 @@ class _Config(msgspec.Struct):
 
 class _Report(msgspec.Struct):
     args: list[str] = []
-    env: list[str] | dict[str, str] = []
+    env: list[str] = []
     nccl_version: int | None = None
     config: _Config = msgspec.field(default_factory=_Config)
     results: list[_Result] = []
@@ -100,7 +91,8 @@ def read(source: Source, out: TableWriter) -> Outcome:
                 time = cells.cpu_time if cells.time is None else cells.time
                 run.add_result(row, placement, time, cells.alg_bw, cells.bus_bw, cells.nwrong)
     write_runs([run], out)
-    out.write_rows("identifiers", _identifiers(report.env))
+    pairs = (each.partition("=")[::2] for each in report.env)
+    out.write_rows("identifiers", ({"kind": k, "value": v} for k, v in identifiers_in(pairs)))
     return Outcome(KIND) if whole else Outcome(KIND, "partial", "cut short: the test did not end")
 
 
@@ -127,13 +119,3 @@ def _decode(text: str) -> tuple[_Report, bool]:
         except msgspec.DecodeError as error:
             problem = problem or error
     raise UnreadableError(f"not valid nccl-tests JSON ({problem}); give its printed table instead")
-
-
-def _identifiers(env: list[str] | dict[str, str]) -> Iterator[dict[str, str]]:
-    pairs = env.items() if isinstance(env, dict) else (each.partition("=")[::2] for each in env)
-    for name, value in pairs:
-        for kind, pattern in _NAMING.items():
-            if pattern.fullmatch(name) and len(value) >= (
-                _SHORTEST_SECRET if kind == "secret" else 2
-            ):
-                yield {"kind": kind, "value": value}

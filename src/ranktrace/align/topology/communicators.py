@@ -97,5 +97,5 @@ def _is_one(rows: list[Row]) -> bool:
     if len(sizes) > 1:
         return False
     if None in members.values():
-        return len(members) == sizes.pop()
+        return len(members) in sizes
     return len(set(members.values())) == len(members)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import polars as pl
 
@@ -52,9 +52,9 @@ def with_ranks(
         pl.len().over(_THREAD) == 1, pl.col("tid") != pl.col("pid")
     )
     by_thread = [
-        (*key, tid, process.rank_on(device))
+        (*key, tid, owner.rank_on(device))
         for *key, tid, device in steady.select(*_THREAD, "device").iter_rows()
-        if (process := shared.get((key[0], key[1], key[2])))
+        if (owner := shared.get((key[0], key[1], key[2])))
     ]
     return _fill(messages, "rank", by_thread, {"tid": pl.Int64()})
 
@@ -62,7 +62,7 @@ def with_ranks(
 def with_whole_sizes(
     messages: pl.LazyFrame, logged: pl.LazyFrame, processes: Mapping[ProcessKey, Process]
 ) -> pl.LazyFrame:
-    """Since 2.24 a decision gives one rank's share of an all_gather, and not the number of ranks."""
+    """Since 2.24 a decision gives one rank's share of an all_gather, but not how many ranks."""
     call = [*PROCESS, "op", "logged_bytes"]
     by_call = (
         logged.filter(pl.col("kind") == "coll_info", pl.col("nranks") > 1)
@@ -93,7 +93,7 @@ def with_whole_sizes(
 def _fill(
     messages: pl.LazyFrame,
     column: str,
-    answers: list[tuple[object, ...]],
+    answers: Sequence[tuple[object, ...]],
     further_keys: Mapping[str, pl.DataType],
 ) -> pl.LazyFrame:
     if not answers:

@@ -1,4 +1,4 @@
-"""Global ranks for the processes in the logs. The number in NCCL's brackets is a GPU, not a rank."""
+"""Global ranks for the processes in the logs. NCCL's brackets hold a GPU, not a rank."""
 
 from __future__ import annotations
 
@@ -19,8 +19,10 @@ def assign_ranks(tables: Tables, jobs: list[Job]) -> None:
     anywhere = _stated(pl.concat([recorded, logged], how="diagonal"), by_file=False)
     in_file = _stated(logged, by_file=True)
     tasks = defaultdict(set)
-    for *key, task in logged.select("file", "host", "pid", "task").drop_nulls().iter_rows():
-        tasks[tuple(key)].add(task)
+    for file, host, pid, task in (
+        logged.select("file", "host", "pid", "task").drop_nulls().iter_rows()
+    ):
+        tasks[file, host, pid].add(task)
     sizes = set(recorded["world_size"].drop_nulls())
     for job in jobs:
         for process in job.processes:

@@ -35,7 +35,7 @@ class Hosts:
             alike = token.endswith(name) or name.endswith(token)
             if alike and name != token and lines > _RARER * clean[token]:
                 return self._known(name)
-        if tearing and max(clean[token], self._seen[pid][token] - 1) < 2:
+        if tearing and (clean[token] if clean else self._seen[pid][token] - 1) < 2:
             return None
         if not clean[token]:
             endings = (token[start:] for start in range(len(token)))

@@ -21,7 +21,7 @@ _POINTER = r"(?:0x[0-9a-f]+|\(nil\))"
 # What differs between the lines of calls that are otherwise alike, and so would defeat parsing
 # each distinct message once.
 _VOLATILE = rf": opCount [0-9a-f]{{1,15}} sendbuff {_POINTER} recvbuff {_POINTER} "
-PLAIN_CALL = ": opCount 0 sendbuff (nil) recvbuff (nil) "
+_PLAIN_CALL = ": opCount 0 sendbuff (nil) recvbuff (nil) "
 
 _PIECES = {"line": pl.UInt32, "prefix": pl.String, "message": pl.String, "cut": pl.Boolean}
 
@@ -32,21 +32,19 @@ class Chunk:
 
     messages: pl.DataFrame
     prefixes: pl.DataFrame  # prefix, lines
-    shapes: pl.DataFrame  # shape (the level and the text), cut
+    shapes: pl.DataFrame  # shape (the level and the text), cut, lines
     text: pl.DataFrame  # line, text
     lines: int
 
 
 def split_chunk(data: bytes) -> Chunk:
-    lines = _lines(data).to_frame("text").with_row_index("line")
-    parts = pl.col("text").str.splitn("NCCL ", 2).struct.rename_fields(["prefix", "message"])
-    lines = lines.with_columns(
-        parts.struct.unnest(), markers=pl.col("text").str.count_matches(f"NCCL {_LEVEL}")
-    ).with_columns(
-        whole=(pl.col("markers") == 1) & pl.col("message").str.contains(f"^{_LEVEL}"), cut=False
-    )
-    messages = lines.select(*_PIECES, "whole").filter("whole").drop("whole")
-    shared = lines.filter(~pl.col("whole") & (pl.col("markers") > 0))
+    texts = _lines(data)
+    parts = texts.str.splitn("NCCL ", 2).struct.rename_fields(["prefix", "message"]).struct.unnest()
+    markers = texts.str.count_matches(f"NCCL {_LEVEL}")
+    whole = (markers == 1) & parts["message"].str.contains(f"^{_LEVEL}")
+    lines = texts.to_frame("text").with_row_index("line")
+    messages = lines.select("line").hstack(parts).with_columns(cut=False).filter(whole)
+    shared = lines.filter(~whole & (markers > 0))
     if shared.height:
         pieces = [
             (line, *piece)
@@ -55,9 +53,7 @@ def split_chunk(data: bytes) -> Chunk:
         ]
         messages = pl.concat([messages, pl.DataFrame(pieces, _PIECES, orient="row")])
         messages = messages.sort("line", maintain_order=True)
-    text = lines.filter(pl.col("markers") == 0).select(
-        "line", pl.col("text").str.head(_MOST_CHARACTERS)
-    )
+    text = lines.filter(markers == 0).select("line", pl.col("text").str.head(_MOST_CHARACTERS))
     return Chunk(*_factor(messages), text, lines.height)
 
 
@@ -68,8 +64,10 @@ def _lines(data: bytes) -> pl.Series:
         data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
     if b"\0" in data:
         data = data.replace(b"\0", b"")
-    text = data.decode(errors="replace").removeprefix("\ufeff").removesuffix("\n")
-    return pl.Series([text]).str.split("\n").explode()
+    if not data.isascii():
+        data = data.decode("utf-8-sig", errors="replace").encode()
+    # The first line keeps polars from taking text that starts with `x^` for a zlib stream.
+    return pl.read_lines(b"-\n" + data).to_series().slice(1).rechunk()
 
 
 def _split_line(line: str) -> list[tuple[str, str, bool]]:
@@ -83,26 +81,33 @@ def _split_line(line: str) -> list[tuple[str, str, bool]]:
     return [*pieces, (prefix, last, False)]
 
 
-def _factor(messages: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame, pl.DataFrame]:
-    message = pl.col("message")
-    if (messages["message"].str.len_bytes() > _MOST_CHARACTERS).any():
-        messages = messages.with_columns(message.str.head(_MOST_CHARACTERS))
-    if messages["prefix"].head(2 * _MANY_PREFIXES).n_unique() > _MANY_PREFIXES:
-        messages = messages.with_columns(pl.col("prefix").str.replace_all(r"\.\d{3,9}Z?\b", ""))
-    words = message.str.splitn(" ", 5).struct
-    messages = messages.with_columns(
-        shape=message.str.replace(_VOLATILE, PLAIN_CALL),
-        evidence=message.str.splitn(" ", 2).struct[1],
-        op_count=words[3].str.to_integer(base=16, strict=False),
+def _factor(pieces: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame, pl.DataFrame]:
+    message, prefix = pieces["message"], pieces["prefix"]
+    if (message.str.len_bytes() > _MOST_CHARACTERS).any():
+        message = message.str.head(_MOST_CHARACTERS)
+    if prefix.head(2 * _MANY_PREFIXES).n_unique() > _MANY_PREFIXES:
+        prefix = prefix.str.replace_all(r"\.\d{3,9}Z?\b", "")
+    evidence = message.str.slice(len("INFO "))
+    if (traced := message.str.starts_with("TRACE ")).any():
+        evidence = evidence.str.slice(1).zip_with(traced, evidence)
+    op_count = evidence.str.splitn(" ", 4).struct[2].str.to_integer(base=16, strict=False)
+    shape = message.str.replace(_VOLATILE, _PLAIN_CALL)
+    prefix_row, prefixes = number_distinct(prefix.to_frame("prefix"))
+    shape_row, shapes = number_distinct(pl.DataFrame({"shape": shape, "cut": pieces["cut"]}))
+    columns = {"line": pieces["line"], "evidence": evidence, "op_count": op_count}
+    return (
+        pl.DataFrame(columns | {"prefix_row": prefix_row, "shape_row": shape_row}),
+        prefixes,
+        shapes,
     )
-    prefixes = messages.group_by("prefix", maintain_order=True).len("lines")
-    shapes = messages.select("shape", "cut").unique(maintain_order=True)
-    messages = (
-        messages.select("line", "evidence", "op_count", "prefix", "shape", "cut")
-        .join(
-            prefixes.select("prefix").with_row_index("prefix_row"), "prefix", maintain_order="left"
-        )
-        .join(shapes.with_row_index("shape_row"), ["shape", "cut"], maintain_order="left")
-        .drop("prefix", "shape", "cut")
-    )
-    return messages, prefixes, shapes
+
+
+def number_distinct(rows: pl.DataFrame) -> tuple[pl.Series, pl.DataFrame]:
+    """For each row its place among the distinct rows, and those with how many `lines` each has.
+
+    Among the lines of one chunk, two 64-bit hashes collide less than once in a billion chunks.
+    """
+    hashes = rows.hash_rows()
+    first = hashes.arg_unique()
+    places = hashes.replace_strict(hashes[first], pl.int_range(len(first), eager=True))
+    return places.cast(pl.UInt32), rows[first].with_columns(lines=hashes.unique_counts())

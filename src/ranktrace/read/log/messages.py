@@ -22,6 +22,7 @@ _N = r"\d{1,9}"
 _BIG = r"\d{1,18}"
 _ADDRESS = r"0x[0-9a-f]{1,16}"
 _POINTER = rf"(?:{_ADDRESS}|\(nil\))"
+_COLLECTIVE = "AllReduce|AllGatherV?|ReduceScatter|Broadcast|Reduce|All[tT]oAll\\w*|Gather|Scatter"
 _END = r"(?: |$)"
 _RCCL_TAIL = rf"(?: comm (?P<comm>{_ADDRESS}) nRanks (?P<nranks>{_N})(?: busId \w+)?)? *$"
 _RAY_TAIL = re.compile(r" \[repeated \d+x across cluster\].*")
@@ -44,7 +45,7 @@ def _named(names: tuple[str, ...], logged: str) -> str | None:
 
 def _numbers(match: re.Match[str]) -> dict[str, Any]:
     return {
-        name: int(value) if re.fullmatch(r"-?\d+", value) else value
+        name: int(value) if value.removeprefix("-").isdigit() else value
         for name, value in match.groupdict().items()
         if value is not None
     }
@@ -137,7 +138,8 @@ _SHAPES = {
     "decision": _Shape(
         "tuning",
         r"(?:\w+(?: \[[\w ]+\])?: )?\d+ Bytes -> ",
-        rf"(?:(?P<name>[A-Za-z]+)(?: \[[\w ]+\])?: )?(?P<bytes>{_BIG}) Bytes -> (?:"
+        rf"(?:(?P<name>{_COLLECTIVE})(?: \[[\w ]+\])?: |(?=\d+ Bytes -> Algo \d))"
+        rf"(?P<bytes>{_BIG}) Bytes -> (?:"
         r"Algo (?P<algo>\d|[A-Z_]+) proto (?P<proto>\d|[A-Z]+|LL128) "
         rf"(?:time (?P<time>{_BIG}\.\d{{6}}){_END}"
         rf"|channel\{{Lo\.\.Hi\}}=\{{(?P<low>{_N})\.\.(?P<high>{_N})\}})"

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from typing import Any
 
 import polars as pl
 
 from ranktrace.read.log.hosts import Hosts
-from ranktrace.read.log.lines import Chunk
+from ranktrace.read.log.lines import Chunk, number_distinct
 from ranktrace.read.log.messages import parse_message
 from ranktrace.read.log.prefixes import Prefix, parse_prefix, prefix_start
+from ranktrace.read.log.splices import Splices
 from ranktrace.tables.nccl import NCCL_DEBUG_EVIDENCE
 
 _FIELDS = (
@@ -20,9 +20,7 @@ _FIELDS = (
 _SCHEMA = NCCL_DEBUG_EVIDENCE.schema
 _SHAPE_SCHEMA = {name: _SCHEMA[name] for name in ("level", "kind", "torn", *_FIELDS)}
 _PREFIX_SCHEMA = {name: _SCHEMA[name] for name in ("host", "pid", "tid", "device", "rank")}
-_USE = ("host", "pid", "comm", "nranks")
-# An address this many times rarer in one process than in another got there by a tear.
-_RARER = 10
+_COUNT = r" count ([0-9]{1,18}) datatype "
 
 
 class NcclMessages:
@@ -30,15 +28,14 @@ class NcclMessages:
         self.hosts = Hosts()
         self.labelled: dict[tuple[str, int, int | None, int | None], None] = {}
         self._tearing = False
-        self._uses: Counter[tuple[Any, ...]] = Counter()
-        self._declared: set[tuple[Any, ...]] = set()
+        self._splices = Splices()
 
     def read(self, chunk: Chunk) -> tuple[pl.DataFrame, pl.DataFrame]:
         """The messages, and the other output that stood in front of some on their lines."""
         shapes = _parse_shapes(chunk.shapes)
-        self._tearing |= shapes.select(
-            (pl.col("torn") & (pl.col("kind") == "coll_info")).any() | chunk.shapes["cut"].any()
-        ).item()
+        # One broken call can be the end of a truncated file.
+        broken = shapes.filter("torn", kind="coll_info").height
+        self._tearing |= broken > 1 or chunk.shapes["cut"].any()
         prefixes = self._parse_prefixes(chunk.prefixes)
         messages = chunk.messages
         rows = messages.hstack(prefixes[messages["prefix_row"]]).hstack(
@@ -51,7 +48,7 @@ class NcclMessages:
                 pl.col("before").is_null() & ~pl.col("kind").is_in(["warn", "call", "other"])
             )
         if self._tearing:
-            rows = self._mark_spliced(rows)
+            rows = _as_torn(rows, self._splices.find(rows))
         whole_call = (pl.col("kind") == "coll_info") & ~pl.col("torn")
         rows = rows.with_columns(op_count=pl.when(whole_call).then("op_count"))
         return rows.drop("before", "prefix_row", "shape_row"), before
@@ -78,44 +75,25 @@ class NcclMessages:
             self.labelled[host, prefix.pid, labels.rank, labels.task] = None
         return host, prefix.pid, prefix.tid, prefix.device, labels.rank, None
 
-    def _mark_spliced(self, rows: pl.DataFrame) -> pl.DataFrame:
-        """The start of one process's call and the end of another's can make a well-formed line.
 
-        Its communicator gives it away: the process never made it, and hardly used it.
-        """
-        named = (
-            rows.select("kind", *_USE).drop_nulls(["host", "comm"]).group_by("kind", *_USE).len()
-        )
-        for kind, *use, lines in named.iter_rows():
-            if kind == "coll_info":
-                self._uses[tuple(use)] += lines
-            elif kind == "init":
-                self._declared.add(tuple(use))
-        most: Counter[str] = Counter()
-        for (_, _, comm, _), lines in self._uses.items():
-            most[comm] = max(most[comm], lines)
-        spliced = [
-            (*use, True)
-            for use, lines in self._uses.items()
-            if use not in self._declared and (lines == 1 or lines * _RARER < most[use[2]])
-        ]
-        schema = {name: _SCHEMA[name] for name in _USE} | {"spliced": pl.Boolean()}
-        rows = rows.join(
-            pl.DataFrame(spliced, schema, orient="row"),
-            _USE,
-            "left",
-            nulls_equal=True,
-            maintain_order="left",
-        )
-        torn = pl.col("spliced").fill_null(False) & (pl.col("kind") == "coll_info")
-        return rows.with_columns(
-            *(pl.when(~torn).then(name).alias(name) for name in _FIELDS), torn=pl.col("torn") | torn
-        ).drop("spliced")
+def _as_torn(rows: pl.DataFrame, torn: pl.Series) -> pl.DataFrame:
+    fields = (pl.when(~torn).then(name).alias(name) for name in _FIELDS)
+    return rows.with_columns(*fields, torn=rows["torn"] | torn)
 
 
 def _parse_shapes(distinct: pl.DataFrame) -> pl.DataFrame:
+    """Calls that differ only in their count, as with uneven all-to-all, are parsed as one."""
+    text = pl.col("shape")
+    calls = distinct.select(
+        "cut",
+        shape=text.str.replace(_COUNT, " count 1 datatype "),
+        times=text.str.extract(_COUNT).cast(pl.Int64).fill_null(1),
+    )
+    places, alike = number_distinct(calls.select("shape", "cut"))
     rows = []
-    for shape, cut in distinct.iter_rows():
+    for shape, cut, _ in alike.iter_rows():
         level, kind, torn, _, fields = parse_message(shape, cut)
         rows.append((level, kind, torn, *map(fields.get, _FIELDS)))
-    return pl.DataFrame(rows, _SHAPE_SCHEMA, orient="row")
+    shapes = pl.DataFrame(rows, _SHAPE_SCHEMA, orient="row")[places]
+    size = (shapes["bytes"].cast(pl.Int128) * calls["times"]).cast(pl.Int64, strict=False)
+    return shapes.with_columns(count=shapes["count"] * calls["times"], bytes=size)

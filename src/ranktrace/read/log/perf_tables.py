@@ -34,6 +34,7 @@ class _Table:
     run: Run
     has_root: bool | None = None
     heads_redop: bool = False
+    in_milliseconds: bool = False
     groups: list[list[str]] = field(default_factory=lambda: [_PLAIN_GROUP] * 2)
     # The row that is still waiting for figures, and those it has.
     row: dict[str, Any] | None = None
@@ -58,7 +59,10 @@ class PerfTables:
             if match := _THREADS.match(text):
                 run.ranks_per_process = int(match[1]) * int(match[2])
         elif match := _HEADER.match(text):
-            _read_header(table or self._start(labels), match[1].split())
+            # The first release prints no line before its header, and gives times in milliseconds.
+            table = table or self._start(labels)
+            table.in_milliseconds = "bytes" in text
+            _read_header(table, match[1].split())
         elif match := _DEVICE.match(text):
             rank, group, pid, host, device, name = match.groups()
             run = (table or self._start(labels)).run
@@ -139,8 +143,7 @@ def _add_results(table: _Table, row: dict[str, Any], placements: Sequence[str | 
     figures = iter(table.figures)
     for placement, names in zip(placements, table.groups, strict=False):
         cells = {name: next(figures) for name in names}
-        table.run.add_result(
-            row,
-            placement,
-            *(cells.get(name) for name in ("time", "algbw", "busbw", "#wrong")),
-        )
+        if table.in_milliseconds:
+            cells["time"] += "e3"
+        printed = (cells.get(name) for name in ("time", "algbw", "busbw", "#wrong"))
+        table.run.add_result(row, placement, *printed)

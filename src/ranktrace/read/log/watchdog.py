@@ -87,7 +87,7 @@ class Watchdog:
     def _read_desync(self, text: str, rank: int | None) -> list[Event]:
         if match := _DESYNC_AT.search(text):
             timeout = self._last_timeout.get(int(match[1]), {})
-            group = timeout.get("group") if timeout.get("rank") == rank else None
+            group = timeout.get("group") if rank in (None, timeout.get("rank")) else None
             self._desync = {"group": group, "op": canonical_op(match[2]), "seq": int(match[3])}
             return [self._desynced(int(match[1]), "joined", int(match[3]))]
         if match := _DESYNC.match(text):
