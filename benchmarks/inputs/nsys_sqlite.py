@@ -13,7 +13,7 @@ from itertools import count
 from pathlib import Path
 
 RANKS = 8
-_STEPS = 202
+_STEPS = 312
 _LAYERS = 48
 _ORIGIN_NS = 1_750_000_000_000_000_000
 _MACHINE = 1 << 48

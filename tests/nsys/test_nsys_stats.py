@@ -273,3 +273,14 @@ def test_damaged_text_never_ends_in_an_internal_error(tmp_path):
     details = read_files(tmp_path / "read", tmp_path / "in").get("inputs")["detail"].drop_nulls()
     assert len(details) > 10
     assert [detail for detail in details if "not understood" in detail] == []
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "step 1\nProcessing [a] with [b.py]...\nSKIPPED: a does not contain b.\n",
+        "gpu7:10:10 [0] NCCL INFO NCCL version 2.21.5+cuda12.4\n" + written(),
+    ],
+)
+def test_a_jobs_output_is_left_to_the_log_reader(content, read):
+    assert read(content).get("inputs")["kind"].item() == "log"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -21,6 +22,7 @@ from ranktrace.store import TableWriter
 
 KIND = "nsys_stats"
 
+_JOB_OUTPUT = re.compile(rb" NCCL (?:INFO|WARN) |ProcessGroupNCCL\.cpp|Traceback \(most recent")
 _CHUNK_BYTES = 4 << 20
 _LAUNCH = ("pid", "launch", "launch_tid")
 _HOST_TIMES = {"start": pl.col("host_start"), "duration": pl.col("host_duration")}
@@ -51,8 +53,8 @@ class _Table:
 
 
 def recognizes(source: Source) -> bool:
-    # A job's output can end with nsys's summaries, but NCCL's lines in it are worth more.
-    if b" NCCL INFO " in source.head or b" NCCL WARN " in source.head:
+    # A job's output can end with nsys's summaries, but its log lines are worth more.
+    if _JOB_OUTPUT.search(source.head):
         return False
     return is_stats_output(decode_lines([source.head], whole=lambda: True))
 
@@ -136,7 +138,7 @@ def _write(tables: Sequence[_Table], source: Source, out: TableWriter) -> int | 
     writer = CaptureWriter(out, ranks, 0 if (latest.item() or 0) >= UNIX_FROM_NS else None)
     writer.processes(census)
 
-    gpu_names = set()
+    gpu_names: set[str] = set()
     for table, rows in zip(gpu, work, strict=True):
         for chunk in rows.collect_batches():
             copied = pl.col("is_copy") & (table.report is reports.GPU_TRACE)

@@ -44,7 +44,7 @@ def to_frame(batch: Batch, numbers: NumberReader) -> pl.DataFrame:
             for name, series in numeric.items()
         }
     )
-    names = cells["name"].str.strip_chars()
+    names = cells["name"].str.strip_chars().replace("", None)
     device = cells.get("device", names.clear(len(names))).str.strip_chars()
     device = device.str.extract_groups(_DEVICE)
     needed = [name for name in header.report.required if name in numeric]
@@ -57,7 +57,7 @@ def to_frame(batch: Batch, numbers: NumberReader) -> pl.DataFrame:
         name=names,
         device=device.struct["number"].fill_null(device.struct["bare"]).cast(pl.Int64),
         gpu=device.struct["gpu"],
-        is_copy=is_copy,
+        is_copy=is_copy.fill_null(value=False),
         line=pl.Series(batch.lines),
         sound=pl.all_horizontal(pl.col(needed).is_not_null()),
     )
@@ -73,7 +73,6 @@ def has_domain_prefixes(names: pl.LazyFrame) -> bool:
 
 def with_domains(ranges: pl.DataFrame, *, prefixed: bool) -> pl.DataFrame:
     name = pl.col("name")
-    # A name cut short by the column format, or edited, can lack the mark that the others have.
     split = pl.lit(value=True) if prefixed else name.str.contains(rf"^:[^:]|{_KNOWN_DOMAIN}")
     parts = name.str.splitn(":", 2).struct
     return ranges.with_columns(

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import sqlite3
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import polars as pl
 
 CHUNK_ROWS = 200_000
-# Python's row tuples are big: few of them are alive at a time.
-_FETCHED_ROWS = 10_000
+_WINDOW_ROWS = 25_000
 _HEADER_BYTES = 100
+_DAMAGE = (sqlite3.DatabaseError, UnicodeDecodeError)
+_INTEGERS = msgspec.json.Decoder(list[int | None])
+_TEXTS = msgspec.json.Decoder(list[str | None])
 
 
 class Database:
@@ -30,7 +32,7 @@ class Database:
                 "SELECT name FROM sqlite_master WHERE type = 'table' AND rootpage > 0"
             )
             self.tables.update(_text(name) for (name,) in listed)
-        except (sqlite3.DatabaseError, UnicodeDecodeError):
+        except _DAMAGE:
             self.note("its list of tables is damaged")
 
     def close(self) -> None:
@@ -38,15 +40,11 @@ class Database:
 
     def rows(self, table: str, columns: Sequence[str], where: str = "1") -> Iterator[Any]:
         """Tuples up to the first damage. A missing table has none; a missing column is NULL."""
-        if table not in self.tables:
-            return
-        try:
-            described = self._connection.execute(f"PRAGMA table_info({table})")
-            present = {_text(column[1]) for column in described}
-            selected = ", ".join(f"[{name}]" if name in present else "NULL" for name in columns)
-            yield from self._connection.execute(f"SELECT {selected} FROM {table} WHERE {where}")
-        except (sqlite3.DatabaseError, UnicodeDecodeError):
-            self.note(f"{table.removeprefix('CUPTI_ACTIVITY_KIND_')} is damaged")
+        if table in self.tables:
+            try:
+                yield from self._select(table, columns, where)
+            except _DAMAGE:
+                self.note(f"{table.removeprefix('CUPTI_ACTIVITY_KIND_')} is damaged")
 
     def texts(self, table: str, *columns: str) -> list[tuple[str, ...]]:
         """A small table, with every cell as text."""
@@ -56,15 +54,57 @@ class Database:
         self, table: str, columns: Mapping[str, str], where: str = "1"
     ) -> Iterator[pl.DataFrame]:
         """`columns` maps our names to SQLite's. All are integers except `text`."""
-        rows = self.rows(table, list(columns.values()), where)
         pieces: list[pl.DataFrame] = []
-        while fetched := list(islice(rows, min(_FETCHED_ROWS, CHUNK_ROWS))):
-            pieces.append(pl.DataFrame(list(map(_series, columns, zip(*fetched, strict=True)))))
-            if sum(piece.height for piece in pieces) >= CHUNK_ROWS:
+        held = 0
+        for window in self._windows(table):
+            pieces.append(self._frame(table, columns, f"{window} AND {where}"))
+            held += pieces[-1].height
+            if held >= CHUNK_ROWS:
                 yield pl.concat(pieces, rechunk=True)
-                pieces = []
-        if pieces:
+                pieces, held = [], 0
+        if held:
             yield pl.concat(pieces, rechunk=True)
+
+    def _windows(self, table: str) -> Iterator[str]:
+        last = -(1 << 63)
+        while ahead := list(self.rows(table, ["rowid"], f"rowid > {last} ORDER BY rowid LIMIT 1")):
+            first = ahead[0][0]
+            if first <= last:
+                self.note(f"the rows of {table} are out of order")
+                return
+            last = first + min(_WINDOW_ROWS, CHUNK_ROWS) - 1
+            yield f"rowid BETWEEN {first} AND {last}"
+
+    def _frame(self, table: str, columns: Mapping[str, str], where: str) -> pl.DataFrame:
+        theirs = list(columns.values())
+        cells: list[list[Any]]
+        try:
+            # A column as one JSON array costs less than half of what Python's row tuples do.
+            arrays = self._select(table, theirs, where, "json_group_array").fetchone()
+            cells = [
+                (_TEXTS if name == "text" else _INTEGERS).decode(array)
+                for name, array in zip(columns, arrays, strict=True)
+            ]
+        except (*_DAMAGE, msgspec.DecodeError):
+            rows = list(self.rows(table, theirs, where))
+            cells = [[_mend(name, row[at]) for row in rows] for at, name in enumerate(columns)]
+        return pl.DataFrame(
+            [
+                pl.Series(name, values, pl.String if name == "text" else pl.Int64)
+                for name, values in zip(columns, cells, strict=True)
+            ]
+        )
+
+    def _select(
+        self, table: str, columns: Sequence[str], where: str, aggregate: str = ""
+    ) -> sqlite3.Cursor:
+        described = self._connection.execute(f"PRAGMA table_info({table})")
+        present = {"rowid", *(_text(column[1]) for column in described)}
+        selected = ", ".join(
+            f"{aggregate}([{name}])" if name in present else f"{aggregate}(NULL)"
+            for name in columns
+        )
+        return self._connection.execute(f"SELECT {selected} FROM {table} WHERE {where}")
 
     def strings(self, ids: pl.Series) -> pl.Series:
         """The texts that these ids stand for."""
@@ -80,13 +120,11 @@ class Database:
             self.problems.append(problem)
 
 
-def _series(name: str, cells: Sequence[Any]) -> pl.Series:
-    if name == "text":
-        return pl.Series(name, [_text(cell) or None for cell in cells], pl.String)
-    try:
-        return pl.Series(name, cells, pl.Int64)
-    except TypeError:  # SQLite lets any cell hold any type.
-        return pl.Series(name, [cell if type(cell) is int else None for cell in cells], pl.Int64)
+def _mend(column: str, cell: object) -> str | int | None:
+    """SQLite lets any cell hold any type, and any bytes as text."""
+    if column == "text":
+        return _text(cell) or None
+    return cell if isinstance(cell, int) else None
 
 
 def _text(cell: object) -> str:

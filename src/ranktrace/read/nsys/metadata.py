@@ -10,6 +10,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from ranktrace.identifiers import identifiers_in
 from ranktrace.read.nsys.database import Database
 
 _FACTS = {
@@ -17,21 +18,7 @@ _FACTS = {
     "CpuDescription": "cpu_model",
     "CpuCores": "cpu_count",
 }
-_VARIABLE_KINDS = {
-    "host": re.compile(r"HOST|HOSTNAME|MASTER_ADDR|SLURMD_NODENAME|SLURM_SUBMIT_HOST|NODE_NAME"),
-    "user": re.compile(r"USER|USERNAME|LOGNAME|SUDO_USER|SLURM_JOB_USER|PBS_O_LOGNAME"),
-    "path": re.compile(r"HOME|PWD|OLDPWD|SLURM_SUBMIT_DIR|PBS_O_WORKDIR"),
-    "job": re.compile(r"SLURM_(ARRAY_)?JOB_?ID|PBS_JOBID|LSB_JOBID|JOB_ID|TORCHELASTIC_RUN_ID"),
-    "secret": re.compile(
-        r"(.*_)?(TOKEN|SECRET|PASS|PASSWORD|PASSWD|PASSPHRASE|KEY|APIKEY|CREDENTIALS?|AUTH|COOKIE)"
-        r"(_.*)?",
-        re.IGNORECASE,
-    ),
-}
-# Shorter values, such as `true`, are settings: hiding them everywhere would garble the evidence.
-_SHORTEST_SECRET = 8
-_NOT_NAMES = frozenset({"", "/", "none", "unknown", "localhost", "127.0.0.1"})
-_URL_PASSWORD = re.compile(r"://[^/:@\s]*:([^/@\s]+)@")
+_PLACEHOLDERS = frozenset({"", "/", "unknown", "localhost"})
 _LAUNCHER = re.compile(r"torchrun|torch\.distributed|deepspeed|accelerate|mpirun|mpiexec|\bsrun")
 
 
@@ -69,7 +56,7 @@ def read_metadata(database: Database) -> Metadata:
         ("user", export.get("EXPORT_USER", "")),
         *(("user", value) for name, value in capture if name.endswith(":USER_NAME")),
         *(("path", value) for name, value in capture if name.endswith(":WORKING_DIR")),
-        *(found for name, value in variables for found in _identifiers(name, value)),
+        *identifiers_in(variables),
     ]
     return Metadata(
         host=hosts[0] if len(hosts) == 1 else None,
@@ -96,19 +83,8 @@ def _variables(
             yield variable, quoted.removeprefix('"').removesuffix('"')
 
 
-def _identifiers(name: str, value: str) -> Iterator[tuple[str, str]]:
-    for kind, pattern in _VARIABLE_KINDS.items():
-        if pattern.fullmatch(name):
-            if kind != "secret" or len(value) >= _SHORTEST_SECRET:
-                yield kind, value
-            break
-    for password in _URL_PASSWORD.findall(value):
-        if len(password) >= _SHORTEST_SECRET:
-            yield "secret", password
-
-
 def _named(pairs: list[tuple[str, str]]) -> list[tuple[str, str]]:
-    return sorted({pair for pair in pairs if pair[1].lower() not in _NOT_NAMES})
+    return sorted({pair for pair in pairs if pair[1].lower() not in _PLACEHOLDERS})
 
 
 def _integer(text: str) -> int | None:

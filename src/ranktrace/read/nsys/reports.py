@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import re
+import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 _HEADING = re.compile(r"(.*?)\s*(?:\(([^()]*)\))?", re.DOTALL)
+_SUM_HEADINGS = {"time", "totaltime", "instances", "avg", "med", "min", "max", "stddev", "name"}
 _UNITS = frozenset({"%", "ns", "us", "μs", "ms", "s", "sec", "nsec", "usec", "msec", "mb", "b"})
 
 
@@ -96,6 +98,8 @@ def describe_near_miss(cells: Sequence[str]) -> str | None:
         "origstart": PROJECTED_RANGES,
         "durnonchild": HOST_RANGES,
     }
+    if places.keys() <= _SUM_HEADINGS and "stddev" in places:
+        marks["instances"] = marks["name"] = KERNEL_SUMS
     for mark, report in marks.items():
         if mark in places and (lacking := _lacking(report, places)):
             return f"the {report.name} table has no column {' or '.join(lacking)}"
@@ -119,6 +123,6 @@ def _lacking(report: Report, places: Mapping[str, int]) -> list[str]:
 
 def _parse(heading: str) -> tuple[str, str | None]:
     """`Total Time (ns)` is `totaltime` in `ns`."""
-    found = _HEADING.fullmatch(heading.strip()[:80].casefold())
+    found = _HEADING.fullmatch(unicodedata.normalize("NFKC", heading.strip()[:80]).casefold())
     assert found
     return re.sub(r"[\s_]", "", found[1]), found[2] and found[2].strip()

@@ -43,7 +43,8 @@ class CaptureWriter:
 
     def processes(self, census: Census) -> None:
         pids = sorted({*census.workers, *(pid for pid in self._ranks if pid is not None)})
-        for pid in pids or [None] * (None in self._ranks):
+        unnamed: list[int | None] = [None] if None in self._ranks else []
+        for pid in pids or unnamed:
             devices = census.devices.get(pid) or census.devices.get(None, set())
             sole = len(devices) == 1 and (pid in census.devices or len(pids) == 1)
             row = {

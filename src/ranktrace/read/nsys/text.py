@@ -19,12 +19,15 @@ _DELIMITERS = ",;\t|"
 _LONGEST_HEADER = 2000
 # A range's name can hold line ends. A quote that stays open for longer was torn.
 _MOST_LINES_IN_A_ROW = 32
-_NEW_REPORT = re.compile(r"\W*(?:Processing \[.*\] with \[|Running \[.*\.py|\*\* .*\(\w+\):)")
-_SKIPPED = re.compile(r"\W*SKIPPED: ")
+_NEW_REPORT = re.compile(
+    r"\W{0,12}(?:Processing \[.*\] with \[|Running \[.*\.py|\*\* .*\(\w+(?:sum|trace)\):)"
+)
+_SKIPPED = re.compile(r"\W{0,12}SKIPPED: ")
 _MESSAGE = re.compile(
-    r"\W*(?:Generat(?:ing|ed)|NOTICE:|WARNING:|It is assumed|Consider using|Exporting|Processing"
+    r"\W{0,12}(?:Generat(?:ing|ed)|NOTICE:|WARNING:|It is assumed|Consider using|Exporting|Processing"
     r"|Using \S+ for SQL|\[\d+/\d+\] |sep=)"
 )
+_HEADER_WORD = re.compile("start|duration|instances|stddev", re.IGNORECASE)
 _RULE = re.compile(r"[\s+|=-]*")
 
 Splitter = Callable[[str], list[str]]
@@ -71,12 +74,17 @@ def _encoding(start: bytes) -> str:
 
 
 def is_stats_output(lines: Iterable[str]) -> bool:
-    return any(
-        _NEW_REPORT.match(line)
-        or any(match_header(cells) or describe_near_miss(cells) for cells, _ in _readings(line))
-        for line in lines
-        if "(" in line or "[" in line or "name" in line.lower()
-    )
+    """A table of ours anywhere, or nsys's announcement of a report before any other text."""
+    only_messages = True
+    for line in filter(str.strip, lines):
+        if only_messages and (_NEW_REPORT.match(line) or _SKIPPED.match(line)):
+            return True
+        only_messages = only_messages and _MESSAGE.match(line) is not None
+        if _HEADER_WORD.search(line) and any(
+            match_header(cells) or describe_near_miss(cells) for cells, _ in _readings(line)
+        ):
+            return True
+    return False
 
 
 class TableFinder:
