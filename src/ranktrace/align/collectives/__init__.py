@@ -34,7 +34,7 @@ def build_collectives(tables: Tables, out: TableWriter, others: Sequence[Path] =
             clocks = estimate_clocks(rows, tables.get("clock_probes"))
             out.write("clocks", clock_table(clocks))
             waits = Waits(rows, clocks, world)
-            choices = Choices(tables, others, Path(scratch))
+            choices = Choices(rows, tables, others, Path(scratch))
             for part in parts:
                 done = choices.apply(waits.apply(part).collect())
                 words = spell_marks(done["marks"].unique(), len(sources.present) > 1)

@@ -20,11 +20,12 @@ OVERLAP_SLACK_NS = 20_000
 
 _SAMPLE = 128
 _LAGS_AROUND = 40
-_CALLS_TO_FIT_A_CLOCK = 3
+_CALLS_TO_FIT_A_CLOCK = 5
 _LARGEST_OFFSET_NS = 10 * 10**9
 _SHARE_OVERLAPPING = 0.9
 # A clock is taken to be off only if end times then agree to this share of the time between calls.
 _TIGHT = 0.02
+_SHARE_TIGHT = 0.8
 _CLEARLY_BETTER = 3
 _TIE_NS = 1_000
 
@@ -40,6 +41,7 @@ class _Stream:
     joint: Flags  # all its ranks are in it at some moment
     clock: int
     relative: bool
+    gloo: bool
 
     @classmethod
     def of(cls, rows: pl.DataFrame) -> _Stream:
@@ -52,6 +54,7 @@ class _Stream:
             ~rows["op"].is_in(ROOTED).fill_null(False).to_numpy(),
             rows["clock"][0],
             bool(rows["relative"].any()),
+            rows["gloo"][0],
         )
 
 
@@ -77,20 +80,36 @@ def keys_by_order(rows: pl.LazyFrame) -> pl.DataFrame:
         streams = [_Stream.of(part) for part in cohort.partition_by("process")]
         reference = max(streams, key=lambda stream: len(stream.ids))
         for stream in streams if len(streams) > 1 else ():
-            lag = 0 if stream is reference else _lag(reference, stream)
-            if lag is not None:
-                places = np.arange(len(stream.ids)) + lag
-                inside = (places >= 0) & (places < len(reference.ids))
-                theirs = reference.signatures[np.clip(places, 0, len(reference.ids) - 1)]
-                fits = ~inside | agree(stream.signatures, theirs)
-                found = pl.DataFrame({"id": stream.ids[fits], "place": places[fits]})
-                found = found.with_columns(lane=pl.lit(lane, pl.Int64))
+            if fit := (0, 0) if stream is reference else _fit(reference, stream):
+                found = _places(reference, stream, *fit).with_columns(lane=pl.lit(lane, pl.Int64))
                 keys.append(found.select("id", key=hashed("lane", "place"), lane="lane"))
     return pl.concat(keys)
 
 
-def _lag(reference: _Stream, stream: _Stream) -> int | None:
-    """Where in the reference the stream's first call belongs, if just one place will do."""
+def _places(reference: _Stream, stream: _Stream, lag: int, offset: int) -> pl.DataFrame:
+    """Pair by the lag, but not where a call missing on one side has put the two out of step."""
+    own = np.arange(max(0, -lag), min(len(stream.ids), len(reference.ids) - lag))
+    places = own + lag
+    begin = np.maximum(stream.start[own] - offset, reference.start[places])
+    finish = np.minimum(stream.end[own] - offset, reference.end[places])
+    in_step = pl.when("joint").then("overlap")
+    return (
+        pl.DataFrame(
+            {
+                "id": stream.ids[own],
+                "place": places,
+                "alike": agree(stream.signatures[own], reference.signatures[places]),
+                "joint": stream.joint[own] & reference.joint[places],
+                "overlap": begin <= finish + OVERLAP_SLACK_NS,
+            }
+        )
+        .filter("alike", (in_step.forward_fill() & in_step.backward_fill()).fill_null(True))
+        .select("id", "place")
+    )
+
+
+def _fit(reference: _Stream, stream: _Stream) -> tuple[int, int] | None:
+    """Where in the reference the first call belongs, if just one place will do, and the offset."""
     length = len(stream.ids)
     by_clock = int(np.searchsorted(np.maximum.accumulate(reference.end), stream.start[0]))
     by_clock -= int(np.searchsorted(np.maximum.accumulate(stream.end), reference.start[0]))
@@ -120,21 +139,26 @@ def _lag(reference: _Stream, stream: _Stream) -> int | None:
     middle = np.nanmedian(differences, axis=1, keepdims=True)
     spread = np.nanmean(np.abs(differences - middle), axis=1)
     offset = middle.astype(np.int64) + base
-    as_is = plausible = overlaps(0)
-    if stream.clock != reference.clock and length >= _CALLS_TO_FIT_A_CLOCK:
-        fitted = overlaps(offset) & (telling.sum(axis=1) >= _CALLS_TO_FIT_A_CLOCK)
-        typical = np.nanmedian(np.abs(differences - middle), axis=1)
-        fitted &= typical <= _TIGHT * np.ptp(stream.end) / (length - 1) + OVERLAP_SLACK_NS
+    same_window = (lags == 0) & (length == len(reference.ids))
+    as_is = overlaps(0)
+    if stream.clock == reference.clock:
+        plausible = as_is
+    else:
+        enough = telling.sum(axis=1) >= _CALLS_TO_FIT_A_CLOCK
+        pace = np.ptp(stream.end) / max(length - 1, 1)
+        close = np.abs(differences - middle) <= _TIGHT * pace + OVERLAP_SLACK_NS
+        tight = close.sum(axis=1) >= _SHARE_TIGHT * telling.sum(axis=1)
+        fitted = overlaps(offset) & tight & (enough | (same_window & (length > 2)))
         if not (stream.relative or reference.relative):
             fitted &= np.abs(offset[:, 0]) <= _LARGEST_OFFSET_NS
-        plausible = as_is | fitted
+        # Gloo's ranks are threads that the system schedules, and end less evenly than kernels.
+        plausible = fitted | (as_is & (same_window | (enough & stream.gloo)))
     if not plausible.any():
         return None
     best = plausible & (spread <= _CLEARLY_BETTER * spread[plausible].min() + _TIE_NS)
-    same_window = (lags == 0) & (length == len(reference.ids))
     for choice in (best, best & same_window, best & as_is):
         if choice.sum() == 1:
-            return int(lags[choice][0])
+            return int(lags[choice][0]), 0 if as_is[choice][0] else int(offset[choice][0, 0])
     return None
 
 

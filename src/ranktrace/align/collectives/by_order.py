@@ -17,75 +17,115 @@ _SHARE_TO_TRUST = 0.5
 
 @dataclass(frozen=True)
 class Alignment:
+    """`calls[i]` was logged as `lines[i]`."""
+
     calls: Indices
     lines: Indices
     contradicted: Indices  # calls at whose place the log has something else
     ends_together: bool
 
 
-def align_in_order(
-    calls: Signatures, lines: Signatures, first_line: int | None, torn: bool
-) -> Alignment | None:
-    """None if these are not the same calls, or if their place in the log is open to doubt.
+def align_whole_log(calls: Signatures, lines: Signatures, first: int) -> Alignment | None:
+    """For a log that lost no line, in which the first call is line `first`.
 
-    `first_line` is where the first call stands in a log without gaps, if that is known. Equal
-    lines around a gap stay unmatched, since any one of them could be the one that is missing.
+    The two can still differ for a while, since torch runs some calls as several of NCCL's.
+    None if they are not the same calls.
     """
-    start = _only_place(calls, lines) if first_line is None else first_line
-    if start is None or (start >= len(lines) and not torn):
-        return None
-    call, line = (0, start) if start < len(lines) else (0, len(lines))
-    if torn and first_line and _agreeing(calls, lines, call, line) < _CALLS_TO_CONFIRM:
-        # Lines lost earlier have moved the first call forward, by an unknown number.
-        place = _only_place(calls, lines)
-        line = line if place is None else place
-    start = line
+    call, line, confirmed = 0, first, 0
     stretches: list[tuple[int, int, int]] = []
     contradicted = []
-    confirmed = 0
     while call < len(calls) and line < len(lines):
-        length = _agreeing(calls, lines, call, line)
+        length = sure = _agreeing(calls[call:], lines[line:])
         confirmed += length
         at_end = call + length == len(calls) or line + length == len(lines)
         skip = None if at_end else _resume(calls, lines, call + length, line + length)
-        sure = length
         if skip and skip[0] != skip[1]:
+            # Among equal calls, the odd one out could be any.
             moved = calls[call + skip[0] :][:length], lines[line + skip[1] :][:length]
             sure -= _trailing(agree(*moved))
-        elif not at_end and not skip:
-            sure = 0 if torn else length
-        if not stretches or length >= _FEWEST_AFTER_A_GAP:
-            stretches.append((call, line, sure))
+        stretches.append((call, line, sure))
         call, line = call + length, line + length
         if not at_end and (not skip or skip[0]):
             contradicted.append(call)
         if not skip:
             break
         call, line = call + skip[0], line + skip[1]
-    overlap = min(len(calls), len(lines) - start)
-    if not confirmed or confirmed < _SHARE_TO_TRUST * overlap:
+    if not confirmed or confirmed < _SHARE_TO_TRUST * min(len(calls), len(lines) - first):
         return None
-    left = np.concatenate([np.arange(first, first + n) for first, _, n in stretches])
-    right = np.concatenate([np.arange(first, first + n) for _, first, n in stretches])
-    if torn and (spare := len(calls) - call) and line == len(lines):
-        # The log may have ended early, or lost that many lines from among equal ones.
-        sure = len(left) - _trailing(agree(calls[left + spare], lines[right]))
-        left, right = left[:sure], right[:sure]
-    ends_together = call == len(calls) and line == len(lines)
-    return Alignment(left, right, np.array(contradicted, np.int64), ends_together)
+    return Alignment(
+        np.concatenate([np.arange(start, start + n) for start, _, n in stretches]),
+        np.concatenate([np.arange(start, start + n) for _, start, n in stretches]),
+        np.array(contradicted, np.int64),
+        ends_together=call == len(calls) and line == len(lines),
+    )
 
 
-def _agreeing(calls: Signatures, lines: Signatures, call: int, line: int) -> int:
-    """How many agree from here on. Looks ahead in growing steps: a log can have many gaps."""
-    most = min(len(calls) - call, len(lines) - line)
+def align_torn_log(calls: Signatures, lines: Signatures, first: int, lost: int) -> Alignment | None:
+    """For a log that lost up to `lost` lines, and `first` calls before these.
+
+    Each line is given the earliest call that it could be, then the latest. It is matched only
+    where those are the same.
+    """
+    reach = len(lines) + lost
+    if first >= reach:
+        return None
+    every = np.full((reach, calls.shape[1]), UNKNOWN)
+    every[first : first + len(calls)] = calls[: reach - first]
+    earliest = _earliest_places(every, lines)
+    if earliest is None:
+        return None
+    ends_together = bool(earliest[-1] + 1 == first + len(calls))
+    end = earliest[-1] + 1 if ends_together else reach
+    from_the_end = _earliest_places(every[:end][::-1], lines[::-1])
+    if from_the_end is None:
+        return None
+    sure = earliest == end - 1 - from_the_end[::-1]
+    sure &= (earliest >= first) & (earliest < first + len(calls))
+    return Alignment(
+        earliest[sure] - first, np.flatnonzero(sure), np.empty(0, np.int64), ends_together
+    )
+
+
+def _earliest_places(calls: Signatures, lines: Signatures) -> Indices | None:
+    places = np.arange(len(lines))
+    skips = np.zeros(len(lines), np.int64)
+    line = skipped = 0
+    while (line := line + _agreeing(calls[line + skipped :], lines[line:])) < len(lines):
+        fits = agree(calls[line + skipped :][:_LONGEST_GAP], lines[line])
+        if not fits.any():
+            return None
+        skips[line] = fits.argmax()
+        skipped += int(skips[line])
+    return places + np.cumsum(skips)
+
+
+def only_place(calls: Signatures, lines: Signatures) -> int | None:
+    """The line at which the calls begin, if their pattern allows no other, even partly outside."""
+    if len(calls) < _CALLS_TO_CONFIRM:
+        return None
+    margin = len(calls) - _FEWEST_AFTER_A_GAP
+    padded = np.pad(lines, ((margin, margin), (0, 0)), constant_values=UNKNOWN)
+    places = np.arange(len(padded) - len(calls) + 1)
+    for call in np.unique(np.linspace(0, len(calls) - 1, _LONGEST_GAP).astype(np.int64)):
+        places = places[agree(calls[call], padded[places + call])]
+    if len(places) > _MOST_PLACES:
+        return None
+    whole = [int(place) for place in places if _agreeing(calls, padded[place:]) == len(calls)]
+    inside = len(whole) == 1 and margin <= whole[0] <= margin + len(lines) - len(calls)
+    return whole[0] - margin if inside else None
+
+
+def _agreeing(calls: Signatures, lines: Signatures) -> int:
+    """How many agree from the start. Looks ahead in growing steps: a log can have many gaps."""
+    most = min(len(calls), len(lines))
     done, step = 0, 64
     while done < most:
         step = min(step * 4, most - done)
-        fits = agree(calls[call + done :][:step], lines[line + done :][:step])
+        fits = agree(calls[done:][:step], lines[done:][:step])
         if not fits.all():
             return done + int(fits.argmin())
         done += step
-    return max(most, 0)
+    return most
 
 
 def _trailing(fits: Flags) -> int:
@@ -95,8 +135,11 @@ def _trailing(fits: Flags) -> int:
 def _resume(calls: Signatures, lines: Signatures, call: int, line: int) -> tuple[int, int] | None:
     """The fewest calls and lines to skip after which the two agree again."""
     gaps = np.arange(1, _LONGEST_GAP + 1)
-    skips = np.stack([np.outer(gaps, [1, 0]), np.outer(gaps, [0, 1])], axis=1).reshape(-1, 2)
-    skips = np.insert(skips, 2, [1, 1], axis=0)
+    one_sided = np.stack([np.outer(gaps, [1, 0]), np.outer(gaps, [0, 1])], axis=1).reshape(-1, 2)
+    # One call can stand for several lines, none of them like it.
+    replaced = np.stack([np.ones_like(gaps), gaps], axis=1)
+    skips = np.concatenate([replaced, one_sided])
+    skips = skips[np.argsort(skips.max(axis=1), kind="stable")]
     ahead = np.arange(_CALLS_TO_CONFIRM)
     left, right = call + skips[:, :1] + ahead, line + skips[:, 1:] + ahead
     exists = (left < len(calls)) & (right < len(lines))
@@ -107,18 +150,5 @@ def _resume(calls: Signatures, lines: Signatures, call: int, line: int) -> tuple
     good = (fits | ~exists).all(axis=1) & enough
     if not good.any():
         return None
-    skip_calls, skip_lines = skips[good.argmax()]
+    skip_calls, skip_lines = skips[(good & together if (good & together).any() else good).argmax()]
     return int(skip_calls), int(skip_lines)
-
-
-def _only_place(calls: Signatures, lines: Signatures) -> int | None:
-    """Where in the log all the calls stand, if there is one such place."""
-    places = np.arange(len(lines) - len(calls) + 1)
-    telling = np.flatnonzero((calls != UNKNOWN).any(axis=1))
-    _, distinct = np.unique(calls[telling], axis=0, return_index=True)
-    for call in (*telling[distinct][:_CALLS_TO_CONFIRM], *telling[:_CALLS_TO_CONFIRM]):
-        places = places[agree(calls[call], lines[places + call])]
-    if len(places) > _MOST_PLACES:
-        return None
-    whole = [place for place in map(int, places) if _agreeing(calls, lines, 0, place) == len(calls)]
-    return whole[0] if len(whole) == 1 else None

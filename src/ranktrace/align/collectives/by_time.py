@@ -22,13 +22,16 @@ from ranktrace.align.collectives.signatures import (
     signatures,
 )
 
+_EXCHANGES = ["send", "recv", "send_recv", "all_to_all", "gather", "scatter", "coalesced"]
 # Profilers read the CPU's cycle counter and convert it to wall time afterwards.
 _CLOCK_SLACK_NS = 10_000
 _LARGEST_CLOCK_ERROR_NS = 2_000_000
 _CALLS_TO_FIT_A_CLOCK = 6
 _MOST_CANDIDATES = 16
 _SHARE_TO_TRUST = 0.8
-_PAIRS_TO_TRUST = 4
+_PAIRS_TO_TRUST = 10
+_PAIRS_SPENT_ON_FITTING = 2
+_CHANCE_TO_ACCEPT = 1e-3
 
 
 def _no_indices() -> Indices:
@@ -41,6 +44,8 @@ class Timed:
 
     row: Indices
     signature: Signatures
+    exchange: Flags
+    queues: Flags
     at: Indices
     earliest: Indices
     likely: Indices
@@ -50,7 +55,12 @@ class Timed:
     def of(cls, rows: pl.DataFrame) -> Timed:
         times = ("enqueued_ns", "earliest_ns", "likely_ns", "latest_ns")
         numbers = rows["row"].to_numpy().astype(np.int64)
-        return cls(numbers, signatures(rows), *(rows[name].to_numpy() for name in times))
+        flags = rows.select(
+            pl.col("op").is_in(_EXCHANGES).fill_null(False),
+            pl.col("gloo") & (pl.col("earliest_ns") < pl.col("enqueued_ns")),
+        )
+        columns = (*flags, *rows.select(times))
+        return cls(numbers, signatures(rows), *(column.to_numpy() for column in columns))
 
     def __getitem__(self, which: Indices | Flags) -> Timed:
         return Timed(*(values[which] for values in vars(self).values()))
@@ -72,33 +82,59 @@ class Match:
     disputed: Indices = field(default_factory=_no_indices)  # known calls that the new source denies
 
 
-def match_by_time(known: Timed, new: Timed) -> Match:
+def match_by_time(known: Timed, new: Timed) -> list[Match]:
+    """Sources split exchanges into calls in different ways, so those go by the others' clock."""
+    plain, exchanges = (
+        _comparable(known[known.exchange == kind], new[new.exchange == kind])
+        for kind in (False, True)
+    )
+    judged = plain or exchanges
+    if not judged:
+        return []
+    error, match = 0, _try(*judged, spent=0)
+    if not match and (error := _clock_error(*judged)):
+        match = _try(judged[0], judged[1].shifted(-error), spent=_PAIRS_SPENT_ON_FITTING)
+    if match and plain and exchanges:
+        others = _try(exchanges[0], exchanges[1].shifted(-error), spent=None)
+        return [match, Match(others.known, others.new)] if others else [match]
+    if match:
+        return [match if plain else Match(match.known, match.new)]
+    shared = _within(*judged)
+    if plain and min(shared.sum(), _within(judged[1], judged[0]).sum()) >= _PAIRS_TO_TRUST:
+        return [Match(disputed=judged[0].row[shared])]
+    return []
+
+
+def _comparable(known: Timed, new: Timed) -> tuple[Timed, Timed] | None:
     known, new = (
         known[could_be_in(known.signature, new.signature)],
         new[could_be_in(new.signature, known.signature)],
     )
-    if not len(known) or not len(new):
-        return Match()
-    if match := _try(known, new, _PAIRS_TO_TRUST):
-        return match
-    error = _clock_error(known, new)
-    if error is not None and (match := _try(known, new.shifted(-error), _CALLS_TO_FIT_A_CLOCK)):
-        return match
-    shared = _within(known, new)
-    if min(shared.sum(), _within(new, known).sum()) >= _CALLS_TO_FIT_A_CLOCK:
-        return Match(disputed=known.row[shared])
-    return Match()
+    return (known, new) if len(known) and len(new) else None
 
 
-def _try(known: Timed, new: Timed, enough: int) -> Match | None:
+def _beyond_chance(known: Timed, new: Timed, hits: int) -> bool:
+    if hits >= _PAIRS_TO_TRUST or hits == len(known) == len(new):
+        return True
+    # A call that queues can begin at any time after it was issued: there is no clock to test.
+    if new.queues.any() or known.queues.any():
+        return hits == min(len(known), len(new))
+    width = sum(np.mean(calls.latest - calls.earliest) for calls in (known, new))
+    longer = max(known, new, key=len)
+    pace = max(float(np.median(np.diff(longer.at))), 1) if len(longer) > 1 else np.inf
+    return bool(hits > 1 and ((width + 2 * _CLOCK_SLACK_NS) / pace) ** hits < _CHANCE_TO_ACCEPT)
+
+
+def _try(known: Timed, new: Timed, spent: int | None) -> Match | None:
+    """`spent` pairs are no evidence for the clock. None if the clock has been tested already."""
     near_known, near_new = _overlapping(known, new)
     fits = agree(known.signature[near_known], new.signature[near_new])
     left, right = _fill(known, new, *_one_to_one(near_known[fits], near_new[fits]))
-    on_time = int(_possible(known[left], new[right]).sum())
-    expected = min(_within(known, new).sum(), _within(new, known).sum())
-    # A few chance hits at the edge of a window prove nothing, unless they are all there is.
-    if on_time < max(_SHARE_TO_TRUST * expected, min(enough, len(known), len(new))):
-        return None
+    if spent is not None:
+        on_time = int(_possible(known[left], new[right]).sum())
+        expected = min(_within(known, new).sum(), _within(new, known).sum())
+        if on_time < _SHARE_TO_TRUST * expected or not _beyond_chance(known, new, on_time - spent):
+            return None
     near_known, near_new = _one_to_one(near_known, near_new)
     denied = known.signature[near_known, OP] == new.signature[near_new, OP]
     denied &= ~np.isin(near_known, left) & ~np.isin(near_new, right)
@@ -137,9 +173,11 @@ def _fill(known: Timed, new: Timed, left: Indices, right: Indices) -> tuple[Indi
     usable = (lags[before] == lags[after]) & (partner >= 0) & (partner < len(known))
     every, partner = every[usable], partner[usable]
     fits = agree(known.signature[partner], new.signature[every])
-    # Beyond the outermost anchors nothing brackets a call, so it must itself be on time.
-    inside = (every >= right[0]) & (every <= right[-1])
-    fits &= inside | _possible(known[partner], new[every])
+    # A thread can be held up on its way, but not until after its next call.
+    next_call = known.at[np.minimum(partner + 1, len(known) - 1)]
+    held_up = (new.at[every] > known.at[partner]) & (new.at[every] < next_call)
+    bracketed = (every > right[0]) & (every < right[-1])
+    fits &= _possible(known[partner], new[every]) | (held_up & bracketed)
     return _one_to_one(partner[fits], every[fits])
 
 
@@ -154,16 +192,16 @@ def _within(calls: Timed, other: Timed) -> Flags:
     return result
 
 
-def _clock_error(known: Timed, new: Timed) -> int | None:
-    """How far the new source's clock is ahead, if it is a little off."""
+def _clock_error(known: Timed, new: Timed) -> int:
+    """How far the new source's clock is ahead, if it is a little off, else 0."""
     middle = new.likely + (new.latest - new.likely) // 2
     middle = middle[(new.at > known.at[0] - _LARGEST_CLOCK_ERROR_NS)]
     middle = middle[middle < known.at[-1] + _LARGEST_CLOCK_ERROR_NS]
     if min(len(middle), len(known)) < _CALLS_TO_FIT_A_CLOCK:
-        return None
+        return 0
     after = np.clip(np.searchsorted(known.at, middle), 1, len(known) - 1)
     ahead, behind = middle - known.at[after - 1], middle - known.at[after]
     error = int(np.median(np.where(np.abs(ahead) < np.abs(behind), ahead, behind)))
     # Near half the time between calls, the nearest call is as likely to be a neighbour.
     limit = min(_LARGEST_CLOCK_ERROR_NS, np.median(np.diff(known.at)) / 4)
-    return error if abs(error) <= limit else None
+    return error if abs(error) <= limit else 0

@@ -27,7 +27,7 @@ from ranktrace.align.topology import build_topology
 from ranktrace.store import Tables, TableWriter
 
 _CHOICE = ("algorithm", "protocol", "channels")
-_CALL = ("communicator", "leader", "nranks", "decided_op", "bytes")
+_CALL = ("communicator", "group", "leader", "nranks", "decided_op", "bytes")
 _DECIDED_OPS = ["all_reduce", "all_gather", "reduce_scatter", "broadcast", "reduce"]
 _DECISIONS = pl.Schema(
     {
@@ -40,7 +40,10 @@ _DECISIONS = pl.Schema(
 
 
 class Choices:
-    def __init__(self, tables: Tables, others: Sequence[Path], scratch: Path) -> None:
+    def __init__(
+        self, rows: pl.LazyFrame, tables: Tables, others: Sequence[Path], scratch: Path
+    ) -> None:
+        self._rows = rows
         self._tables = tables
         self._other_folders = others
         self._scratch = scratch
@@ -61,12 +64,15 @@ class Choices:
     def _decisions(self) -> pl.DataFrame:
         own = _decisions(self._tables, self._world).with_columns(borrowed=False)
         if own["nranks"].is_not_null().any():
-            return own
+            # The leader's joined rows show which group a communicator serves.
+            groups = self._rows.select("communicator", "group").drop_nulls().unique()
+            served = groups.collect(engine="streaming").unique("communicator", keep="none")
+            return own.join(served, on="communicator", how="left")
         theirs = (_decisions(other, self._world) for other in self._others)
         return pl.concat(
             [own, *(d.with_columns(communicator=None, borrowed=True) for d in theirs)],
             how="vertical_relaxed",
-        )
+        ).with_columns(group=pl.lit(None, pl.String))
 
     @cached_property
     def _transports(self) -> pl.DataFrame:
@@ -98,6 +104,7 @@ class Choices:
         vague = pl.col("nranks_").is_null().cast(pl.Int64)
         tiers = (
             ("communicator", pl.lit(0, pl.Int64)),
+            ("group", pl.lit(0, pl.Int64)),
             ("leader", 1 + 2 * pl.col("borrowed_") + vague),
         )
         candidates = pl.concat(

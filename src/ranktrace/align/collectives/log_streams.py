@@ -9,7 +9,12 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
-from ranktrace.align.collectives.by_order import Alignment, align_in_order
+from ranktrace.align.collectives.by_order import (
+    Alignment,
+    align_torn_log,
+    align_whole_log,
+    only_place,
+)
 from ranktrace.align.collectives.by_time import Match
 from ranktrace.align.collectives.rows import IS_P2P
 from ranktrace.align.collectives.signatures import (
@@ -21,6 +26,9 @@ from ranktrace.align.collectives.signatures import (
 )
 
 _NO_ROW = -1
+_CALLS_TO_TELL_APART = 4
+# The line that is cut, and the one that cuts into it.
+_LINES_PER_TEAR = 2
 # Unless batched, sends and receives use communicators of their own, so they are one stream.
 _P2P = "p2p"
 
@@ -85,7 +93,7 @@ def _laid_out(rows: Indices, seqs: pl.Series) -> tuple[Indices, int]:
 
 
 def _match_process(
-    groups: Sequence[_Stream], communicators: Sequence[_Stream], from_start: bool, torn: bool
+    groups: Sequence[_Stream], communicators: Sequence[_Stream], from_start: bool, torn: int
 ) -> Iterator[Match]:
     def comparable(group: _Stream, lines: _Stream) -> bool:
         sizes = {group.nranks, lines.nranks} - {None}
@@ -97,15 +105,13 @@ def _match_process(
     ]
     fits: dict[tuple[int, int], Alignment] = {}
     for index, group in enumerate(groups):
-        first = group.first if from_start else None
         for number in candidates[index]:
-            lines = communicators[number]
-            if alignment := align_in_order(group.signatures, lines.signatures, first, torn):
+            if alignment := _align(group, communicators[number], from_start, torn):
                 fits[index, number] = alignment
     begin_together = from_start and all(group.first == 0 for group in groups)
-    chosen = _choose(fits, candidates if begin_together else None)
+    chosen = _choose(fits, candidates, begin_together)
     for index, number in chosen.items():
-        yield _pairs(groups[index], communicators[number], fits[index, number], torn)
+        yield _pairs(groups[index], communicators[number], fits[index, number])
     for index, group in enumerate(groups):
         free = [communicators[n] for n in candidates[index] if n not in chosen.values()]
         fits_none = all(pair[0] != index for pair in fits)
@@ -113,31 +119,43 @@ def _match_process(
             yield Match(disputed=_plain_rows(group, np.arange(len(free[0].rows))))
 
 
+def _align(group: _Stream, lines: _Stream, from_start: bool, torn: int) -> Alignment | None:
+    first = group.first if from_start else None
+    if first is not None and torn:
+        return align_torn_log(group.signatures, lines.signatures, first, _LINES_PER_TEAR * torn)
+    if first is None and not torn:
+        everything = from_start and len(group.rows) == len(lines.rows) and group.first is None
+        first = 0 if everything else only_place(group.signatures, lines.signatures)
+    return None if first is None else align_whole_log(group.signatures, lines.signatures, first)
+
+
 def _choose(
-    fits: dict[tuple[int, int], Alignment], candidates: Sequence[list[int]] | None
+    fits: dict[tuple[int, int], Alignment], candidates: Sequence[list[int]], begin_together: bool
 ) -> dict[int, int]:
-    """A communicator for each group. `candidates` are given if both are in order of first use."""
+    """A communicator for each group. If both begin together, they are first used in one order."""
     chosen = {}
-    for index, numbers in enumerate(candidates or ()):
-        peers = [other for other, theirs in enumerate(candidates or ()) if theirs == numbers]
+    for index, numbers in enumerate(candidates if begin_together else ()):
+        peers = [other for other, theirs in enumerate(candidates) if theirs == numbers]
         if len(peers) == len(numbers) and (index, numbers[peers.index(index)]) in fits:
             chosen[index] = numbers[peers.index(index)]
     exact = [pair for pair, alignment in fits.items() if alignment.ends_together]
     for pairs in (exact, list(fits)):
         open_pairs = [(i, n) for i, n in pairs if i not in chosen and n not in chosen.values()]
         for index, number in open_pairs:
-            if sum(i == index or n == number for i, n in open_pairs) == 1:
+            rivals = sum(i == index or n == number for i, n in open_pairs) - 1
+            telling = len(fits[index, number].calls) >= _CALLS_TO_TELL_APART
+            if not rivals and (telling or len(candidates[index]) == 1):
                 chosen[index] = number
     return chosen
 
 
-def _pairs(group: _Stream, lines: _Stream, alignment: Alignment, torn: bool) -> Match:
+def _pairs(group: _Stream, lines: _Stream, alignment: Alignment) -> Match:
     rows = group.rows[alignment.calls]
     seen = rows != _NO_ROW
     return Match(
         rows[seen],
         lines.rows[alignment.lines][seen],
-        _plain_rows(group, alignment.contradicted[: 0 if torn else None]),
+        _plain_rows(group, alignment.contradicted),
     )
 
 

@@ -42,22 +42,22 @@ class LogLines:
         )
 
     def condition(self) -> pl.DataFrame:
-        """By `process`: whether its log is there `from_start`, and whether it is `torn`."""
+        """By `process`: whether its log is there `from_start`, and how many lines are `torn`."""
         kind, ordinal = pl.col("kind"), pl.col("ordinal")
         return (
             self._messages.group_by(*_PROCESS, "rank")
             .agg(
                 opened=pl.when(kind.is_in(["version", "init"])).then(ordinal).min(),
                 called=pl.when(kind == "coll_info").then(ordinal).min(),
-                torn=pl.col("torn").any(),
+                torn=pl.col("torn").sum(),
             )
             .collect(engine="streaming")
             # A tear can take with it the prefix that says whose line it was.
-            .with_columns(pl.col("torn").any().over("file"), pl.col("opened").min().over(_PROCESS))
+            .with_columns(pl.col("torn").sum().over("file"), pl.col("opened").min().over(_PROCESS))
             .drop_nulls("called")
             .group_by(process=process_id())
             .agg(
-                pl.col("torn").any(),
+                pl.col("torn").max(),
                 from_start=(pl.col("opened") < pl.col("called")).fill_null(False).all(),
             )
         )

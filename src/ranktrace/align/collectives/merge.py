@@ -23,9 +23,6 @@ _EXACT_KEYS = {
 # Sequence numbers repeat from job to job, and the clocks of one host do not differ by this much.
 _ANOTHER_JOB_NS = 10**9
 _ISSUE_COLUMNS = ("enqueued_ns", "earliest_ns", "likely_ns", "latest_ns")
-_VAGUE_OPS = ["send_recv", "coalesced"]
-# Sources split these into calls in different ways, so a mismatch among them proves nothing.
-_IS_EXCHANGE = pl.col("op").is_in([*_VAGUE_OPS, "send", "recv", "all_to_all", "gather", "scatter"])
 
 
 @dataclass
@@ -66,12 +63,11 @@ def _match_timed(known: pl.DataFrame, new: pl.DataFrame) -> dict[str, Match]:
         known = known.filter(~pl.col("row").is_in(settled["row"].implode()))
         new = new.filter(~pl.col("row").is_in(settled["row_new"].implode()))
     known, new = _for_timing(known, new), _for_timing(new, known)
-    parts = new.partition_by("process", "exchange", as_dict=True)
+    parts = new.partition_by("process", as_dict=True)
     found = []
-    for key, part in known.partition_by("process", "exchange", as_dict=True).items():
+    for key, part in known.partition_by("process", as_dict=True).items():
         if key in parts:
-            match = match_by_time(Timed.of(part), Timed.of(parts[key]))
-            found.append(Match(match.known, match.new) if key[1] else match)
+            found += match_by_time(Timed.of(part), Timed.of(parts[key]))
     return {**matches, "time": _without_contradictions(_together(found), known, new)}
 
 
@@ -101,7 +97,6 @@ def _for_timing(rows: pl.DataFrame, other: pl.DataFrame) -> pl.DataFrame:
     return (
         rows.filter(pl.col("seq").is_null() | ~pl.col("process").is_in(numbered))
         .drop_nulls(_ISSUE_COLUMNS)
-        .with_columns(exchange=_IS_EXCHANGE.fill_null(False))
         .sort("enqueued_ns", maintain_order=True)
     )
 

@@ -38,7 +38,7 @@ def flight_rows(entries: pl.DataFrame, wrapped: pl.Series) -> pl.DataFrame:
         .then("numel_in")
     )
     seq = pl.when(~pl.col("is_p2p").fill_null(False)).then("collective_seq_id")
-    key = ("rank", "process_group", "seq")
+    key = ("rank", "process_group", "gloo", "seq")
     continues = pl.all_horizontal(pl.col(column) == pl.col(column).shift() for column in key)
     position = pl.int_range(pl.len())
     duration = (pl.col("duration_ms") * 1e6).round().cast(pl.Int64, strict=False)

@@ -32,10 +32,11 @@ def traced_rows(tables: Tables, source: str, rivals: pl.DataFrame) -> pl.DataFra
 
     is_call = pl.col("category") == "collective"
     is_probe = (pl.col("category") == "annotation") & pl.col("name").str.contains(_PROBE_RANGE)
-    spans = own("spans", is_call | is_probe).with_columns(process=process_id())
-    kernels = own("kernels", pl.col("is_collective")).with_columns(
-        process=process_id(pl.col("device"))
-    )
+    spans, kernels = own("spans", is_call | is_probe), own("kernels", pl.col("is_collective"))
+    if source == "nsys":
+        spans = _filed_with_kernels(spans, kernels)
+    spans = spans.with_columns(process=process_id())
+    kernels = kernels.with_columns(process=process_id(pl.col("device")))
     if spans.is_empty() and kernels.is_empty():
         return as_rows(spans.lazy(), source).collect()
     host_calls = spans.filter(is_call)
@@ -54,6 +55,18 @@ def traced_rows(tables: Tables, source: str, rivals: pl.DataFrame) -> pl.DataFra
         relative=~unix,
     )
     return as_rows(calls.lazy(), source).collect()
+
+
+def _filed_with_kernels(spans: pl.DataFrame, kernels: pl.DataFrame) -> pl.DataFrame:
+    """`nsys stats` writes one capture's ranges and kernels to two files, linked only by pids."""
+    in_spans, in_kernels = (
+        rows.select("pid", "file").drop_nulls().unique().unique("pid", keep="none")
+        for rows in (spans, kernels)
+    )
+    files = dict(in_kernels.join(in_spans, on="pid", how="semi").rows())
+    return spans.with_columns(
+        file=pl.col("pid").replace_strict(files, default=pl.col("file"), return_dtype=pl.String)
+    )
 
 
 def _fold_exchanges(spans: pl.DataFrame) -> pl.DataFrame:
