@@ -20,7 +20,8 @@ _LONGEST_HEADER = 2000
 # A range's name can hold line ends. A quote that stays open for longer was torn.
 _MOST_LINES_IN_A_ROW = 32
 _NEW_REPORT = re.compile(
-    r"\W{0,12}(?:Processing \[.*\] with \[|Running \[.*\.py|\*\* .*\(\w+(?:sum|trace)\):)"
+    r"\W{0,12}(?:Processing \[.*\] with \[|Running \[.*\.py"
+    r"|\*\* .*\(\w+(?:sum|trace)\):)"
 )
 _SKIPPED = re.compile(r"\W{0,12}SKIPPED: ")
 _MESSAGE = re.compile(
@@ -74,14 +75,16 @@ def _encoding(start: bytes) -> str:
 
 
 def is_stats_output(lines: Iterable[str]) -> bool:
-    """A table of ours anywhere, or nsys's announcement of a report before any other text."""
-    only_messages = True
+    """A table of ours, any table that nsys announces, or nothing before nsys's messages."""
+    only_messages, announced = True, False
     for line in filter(str.strip, lines):
-        if only_messages and (_NEW_REPORT.match(line) or _SKIPPED.match(line)):
+        announced = announced or _NEW_REPORT.match(line) is not None
+        if only_messages and (announced or _SKIPPED.match(line)):
             return True
         only_messages = only_messages and _MESSAGE.match(line) is not None
         if _HEADER_WORD.search(line) and any(
-            match_header(cells) or describe_near_miss(cells) for cells, _ in _readings(line)
+            match_header(cells) or describe_near_miss(cells) or (announced and is_any_header(cells))
+            for cells, _ in _readings(line)
         ):
             return True
     return False
