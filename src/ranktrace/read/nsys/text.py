@@ -25,8 +25,8 @@ _NEW_REPORT = re.compile(
 )
 _SKIPPED = re.compile(r"\W{0,12}SKIPPED: ")
 _MESSAGE = re.compile(
-    r"\W{0,12}(?:Generat(?:ing|ed)|NOTICE:|WARNING:|It is assumed|Consider using|Exporting|Processing"
-    r"|Using \S+ for SQL|\[\d+/\d+\] |sep=)"
+    r"\W{0,12}(?:Generat(?:ing|ed)|NOTICE:|WARNING:|It is assumed|Consider using|Exporting"
+    r"|Processing|Using \S+ for SQL|\[\d+/\d+\] |sep=)"
 )
 _HEADER_WORD = re.compile("start|duration|instances|stddev", re.IGNORECASE)
 _RULE = re.compile(r"[\s+|=-]*")
