@@ -99,6 +99,6 @@ def test_a_fault_in_the_sanitizer_publishes_nothing(tmp_path, monkeypatch):
     rows = [{"host": "kestrel-07", "evidence": "fine"}, {"evidence": "lost kestrel-07"}]
     before = snapshot(publish_tables(tmp_path, nccl_debug_evidence=rows[:1]))
     monkeypatch.setattr(Scrubber, "column", lambda self, column: column)
-    with pytest.raises(GateError, match="nccl_debug_evidence.csv, row 2, column evidence: a host"):
+    with pytest.raises(GateError, match=r"evidence\.csv, row 2, column evidence: a host"):
         publish_tables(tmp_path, nccl_debug_evidence=rows)
     assert snapshot(tmp_path / "public") == before

@@ -85,7 +85,7 @@ def test_a_foreign_file_is_never_replaced(tmp_path):
     public = publish_tables(tmp_path)
     (public / "tables/notes.txt").write_text("mine")
     before = snapshot(public)
-    with pytest.raises(UsageError, match="tables/notes.txt"):
+    with pytest.raises(UsageError, match=r"tables/notes\.txt"):
         publish_tables(tmp_path, steps=[{"step": 1}])
     assert snapshot(public) == before
 

@@ -192,3 +192,8 @@ def test_torn_lines_pass_the_scan_once_scrubbed(tmp_path_factory, lines):
     scrubbed = scrub_all(make_sanitizer(**NAMES), lines)
     pl.DataFrame({"evidence": scrubbed}).write_csv(folder / "t.csv")
     assert find_leaks(folder, ["t.csv"], make_names(**NAMES), []) == []
+
+
+def test_a_large_groups_members_stay_whole():
+    frame = pl.DataFrame({"members": [str(list(range(16_384)))]})
+    assert make_sanitizer(job=["12345"]).frame("process_groups", frame).equals(frame)

@@ -65,10 +65,10 @@ def publish(
         kept_names = earlier.names
         seen = learn.learn_from_runs(runs, kept_names)
         learn.learn_from_machine(kept_names)
-        learn.learn_secrets(learn.config_settings(config), kept_names)
+        learn.learn_from_variables(learn.config_settings(config), kept_names)
         # This process's own secrets are hidden too, but not put on disk.
         names = replace(kept_names, secrets=set(kept_names.secrets))
-        learn.learn_secrets(os.environ.items(), names)
+        learn.learn_from_variables(os.environ.items(), names)
         aliases = Aliases(earlier.aliases, names.hosts)
         sanitizer = Sanitizer(names, aliases, seen, settings)
 

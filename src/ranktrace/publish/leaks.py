@@ -166,6 +166,8 @@ class _Detector:
 
     def _is_ours(self, match: re.Match[str], column: str | None) -> bool:
         """A user's pattern can also match a measurement or a word of the report's own."""
+        if column and re.fullmatch(r"\[[0-9\[\], ]*\]", match.string):
+            return True
         if not self._own_text:
             return match[0] == "Q"
         is_number = re.fullmatch(r"[-+0-9.,e]+", match.string if column else match[0])

@@ -29,7 +29,8 @@ def text(value: object, longest: int = _LONGEST_CELL) -> str:
         # Two code spans that touch would read as one with other bounds.
         gap = " " if is_code and shown.endswith("`") else ""
         shown += f"{gap}`{piece}`" if is_code else _escaped(piece)
-    return re.sub(r"^(\d*)([#+=-]|(?<=\d)[.)](?= |$))", r"\1\\\2", shown) if line else ""
+    # What would start a heading or a list.
+    return re.sub(r"^(?:\d+(?=[.)](?: |$))|(?=[#+=-]))", r"\g<0>\\", shown)
 
 
 def _escaped(piece: str) -> str:

@@ -127,7 +127,13 @@ def _not_available(published: Published) -> Iterator[str]:
     if items := _grouped(published, checks, "check"):
         yield "Checks that could not be made:"
         yield bullets(items, _MOST_ITEMS, _file(published, "checks"))
-    instruments = published.scan("instruments").filter(pl.col("status") != "ok").collect()
+    # A rank's last report holds.
+    instruments = (
+        published.scan("instruments")
+        .unique(["run", "instrument", "rank", "host"], keep="last", maintain_order=True)
+        .filter(pl.col("status") != "ok")
+        .collect()
+    )
     named = instruments.with_columns(instrument=pl.format("{} ({})", "instrument", "status"))
     if items := _grouped(published, named, "instrument"):
         yield "Instruments that did not deliver in full:"

@@ -47,8 +47,7 @@ def verdict(published: Published) -> tuple[str, str]:
 def _gaps(published: Published) -> list[str]:
     """What keeps the absence of findings from meaning that the job is well."""
     gaps = []
-    timed = published.scan("collectives").filter(pl.col("duration_ns").is_not_null())
-    compared = timed.filter(pl.col("wait_ns").is_not_null()).head(1).collect().height
+    compared = published.scan("collectives").drop_nulls("wait_ns").head(1).collect().height
     if not compared and not published.rows("measurement_summary"):
         gaps.append("No collective was timed on several ranks, so a slow rank would not show.")
     if not any(run.status for run in published.manifest.runs):

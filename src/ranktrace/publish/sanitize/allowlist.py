@@ -7,14 +7,10 @@ from collections.abc import Callable, Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
+from ranktrace.identifiers import SECRET_NAME
 from ranktrace.publish_settings import PublishSettings
 
 HIDDEN = "<hidden>"
-SECRET_NAME = re.compile(
-    r"TOKEN(?!S|IZ)|SECRET|PASSW|PASSPHRASE|CREDENTIAL|COOKIE|APIKEY"
-    r"|(?:^|[-_])(?:KEY|AUTH|PASS|PAT)$|_KEY_",
-    re.IGNORECASE,
-)
 
 # Settings whose values are words of a library's own.
 _WORD_SETTINGS = re.compile(
@@ -33,10 +29,10 @@ _NUMBER_OR_SWITCH = re.compile(r"-?\d{1,12}(?:\.\d+)?[KMG]?|true|false|on|off|ye
 
 # Config keys whose text is a word of ours or a name that the results show anyway.
 _WORD_KEYS = frozenset(
-    "run_id backend name instruments required ops op dtypes dtype sizes trace reports baseline "  # noqa: SIM905
+    "run_id backend name instruments required ops dtypes sizes debug_config range "  # noqa: SIM905
     "operators".split()
 )
-_PRIVATE_KEYS = frozenset({"patterns", "allow_env", "allow_args", "account", "port", "master_port"})
+_PRIVATE_KEYS = frozenset({"patterns", "allow_env", "allow_args", "account"})
 
 
 class Allowlist:
@@ -80,8 +76,6 @@ class Allowlist:
                 for name, item in value.items()
             }
         if key == "args" and isinstance(value, list | tuple):
-            if any(isinstance(item, list | tuple) for item in value):
-                return [self.config(item, scrub, key) for item in value]
             return [scrub(word) for word in self.arguments(value)]
         if isinstance(value, Mapping):
             return {
@@ -111,8 +105,9 @@ def _is_publishable(key: str, value: Any) -> bool:
         return False
     if key in _WORD_KEYS or key in ("args", "env"):
         return True
-    items = value if isinstance(value, list | tuple) else [value]
-    return all(isinstance(item, int | float | Mapping) for item in items)
+    if isinstance(value, list | tuple):
+        return all(_is_publishable(key, item) for item in value)
+    return isinstance(value, int | float | Mapping)
 
 
 def _matches(name: str, patterns: Iterable[str]) -> bool:

@@ -79,8 +79,8 @@ def host_rules(names: PrivateNames, aliases: Aliases) -> list[Rule]:
             labelled,
         ),
         Rule(
-            r"\b(?:\d+ ON|(?i:on host|on node|host|hostname|remote peer|from peer|connect\w* to|closed by"
-            rf"|srun: error:)) (?P<it>{_NAME})",
+            r"\b(?:\d+ ON|(?i:on host|on node|host|hostname|remote peer|from peer|connect\w* to"
+            rf"|closed by|srun: error:)) (?P<it>{_NAME})",
             hostlike,
         ),
         Rule(

@@ -15,14 +15,11 @@ from typing import Any
 import polars as pl
 
 from ranktrace.evidence import RunEvidence
+from ranktrace.identifiers import SHORTEST_SECRET, identifiers_in
 from ranktrace.publish.names import PrivateNames, Strength, is_ordinary_word, strength
 from ranktrace.publish.sanitize.aliases import short_name
-from ranktrace.publish.sanitize.allowlist import SECRET_NAME
 from ranktrace.tables import TABLES
 from ranktrace.tables.schema import Privacy
-
-_JOB_VARIABLES = ("SLURM_JOB_ID", "SLURM_ARRAY_JOB_ID", "PBS_JOBID", "LSB_JOBID")
-_SHORTEST_SECRET = 8
 
 _TELLING = r"/(?:home|[Uu]sers)/"
 _HOME = re.compile(r"/(?:home|[Uu]sers)/([A-Za-z][\w.-]*)/")
@@ -62,7 +59,8 @@ def learn_from_runs(runs: Sequence[RunEvidence], names: PrivateNames) -> Seen:
                 names.users.update(user for text in values for user in _HOME.findall(text))
         for kind, value in run.tables.get("identifiers").drop_nulls().unique().rows():
             add_name(names, kind, value)
-        learn_secrets(run.tables.get("settings").select("name", "value").rows(), names)
+        settings = run.tables.get("settings").select("name", "value").drop_nulls()
+        learn_from_variables(settings.iter_rows(), names)
         seen.hosts.update(dict.fromkeys(host for found in run.findings for host in found.hosts))
     for host in seen.hosts:
         add_name(names, "host", host)
@@ -79,14 +77,14 @@ def learn_from_machine(names: PrivateNames) -> None:
     for folder in (Path.home, Path.cwd):
         with suppress(RuntimeError, OSError):
             add_name(names, "path", str(folder()))
-    for variable in _JOB_VARIABLES:
-        add_name(names, "job", os.environ.get(variable, ""))
+    for kind, value in identifiers_in(os.environ.items()):
+        if kind != "secret":
+            add_name(names, kind, value)
 
 
-def learn_secrets(settings: Iterable[tuple[str | None, str | None]], names: PrivateNames) -> None:
-    for name, value in settings:
-        if name and value and SECRET_NAME.search(name):
-            add_name(names, "secret", value)
+def learn_from_variables(variables: Iterable[tuple[str, str]], names: PrivateNames) -> None:
+    for kind, value in identifiers_in(variables):
+        add_name(names, kind, value)
 
 
 def config_settings(config: Any) -> Iterator[tuple[str, str]]:
@@ -121,7 +119,7 @@ def add_name(names: PrivateNames, kind: str, value: str) -> None:
         # Every path is hidden by its shape. Knowing one helps where it is glued or has spaces.
         if value.startswith("/") and "/" in value.strip("/"):
             names.paths.add(value.rstrip("/"))
-    elif len(value) >= _SHORTEST_SECRET and strength(value) is Strength.DISTINCTIVE:
+    elif len(value) >= SHORTEST_SECRET and strength(value) is Strength.DISTINCTIVE:
         names.secrets.add(value)
 
 

@@ -28,6 +28,7 @@ from ranktrace.tables.schema import Privacy
 # Range names and categories that come from ranktrace, PyTorch or NCCL, and not from the user.
 _NOT_THE_USERS = re.compile(
     r"annotation|collective|operator|cuda|gc|stage|runtime|python|MainThread|NCCL|ProfilerStep#\d+"
+    r"|startup|process_group_setup|work|shutdown"
     r"|(?:aten|c10d)::\w+|(?:nccl|gloo):[a-z_]+|(?:nccl|cuda)[A-Z][A-Za-z]+"
     r"|probe/[a-z_]+/[a-z\d_]+/\d+/call=\d+/rank=\d+"
 )
@@ -97,19 +98,16 @@ class Sanitizer:
         return cleaned
 
     def finding(self, finding: Finding, run: str) -> Finding:
-        def cleaned(privacy: Privacy, value: str | None) -> Any:
-            return self._value(privacy, value)
-
         return msgspec.structs.replace(
             finding,
             run=self.run_name(run),
             hosts=[self._aliases.host(host) for host in finding.hosts],
             summary=self._text.text(finding.summary),
             advice=self._text.text(finding.advice),
-            operation=cleaned(Privacy.TEXT, finding.operation),
-            group=cleaned(Privacy.TEXT, finding.group),
-            call_site=cleaned(Privacy.FRAME, finding.call_site),
-            activity=cleaned(Privacy.RANGE, finding.activity),
+            operation=self._value(Privacy.TEXT, finding.operation),
+            group=self._value(Privacy.TEXT, finding.group),
+            call_site=self._value(Privacy.FRAME, finding.call_site),
+            activity=self._value(Privacy.RANGE, finding.activity),
             evidence=[self._evidence(evidence) for evidence in finding.evidence],
         )
 

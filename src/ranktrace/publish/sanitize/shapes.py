@@ -5,8 +5,9 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
+from ranktrace.identifiers import SECRET_NAME
 from ranktrace.publish.sanitize.aliases import Aliases
-from ranktrace.publish.sanitize.allowlist import HIDDEN, SECRET_NAME, Allowlist
+from ranktrace.publish.sanitize.allowlist import HIDDEN, Allowlist
 from ranktrace.publish.sanitize.rule import Rule, Span
 
 _HEX = "[0-9a-fA-F]"

@@ -16,6 +16,8 @@ _LONGEST_TEXT = 30_000
 # Colour codes and control characters can stand in the middle of a name.
 _UNPRINTABLE = r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f\u200b-\u200f\u202a-\u202e\ufeff]"
 _UNPRINTABLE_REGEX = re.compile(_UNPRINTABLE)
+# Sizes, or the members of a group, which can be too many for the limit above.
+_LIST_OF_NUMBERS = re.compile(r"\[[0-9\[\], ]*\]")
 # With fewer values, asking polars which rules apply costs more than trying them all.
 _HINTS_FROM = 64
 _MOST_REMEMBERED = 200_000
@@ -97,6 +99,8 @@ class Scrubber:
         return [chosen.get(index, ()) for index in range(len(values))]
 
     def _scrub(self, text: str, rules: Sequence[Rule]) -> str:
+        if _LIST_OF_NUMBERS.fullmatch(text):
+            return text
         if len(text) > _LONGEST_TEXT:
             # At a space, since half a name would not be recognized.
             text = text[:_LONGEST_TEXT].rpartition(" ")[0] + " [cut]"
