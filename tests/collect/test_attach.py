@@ -44,12 +44,12 @@ def job(tmp_path_factory):
 
 
 def attach(pid, out, *flags):
-    command = [sys.executable, "-m", "ranktrace", "attach", str(pid), "--out", str(out)]
-    return [*command, "--operators", "matmul", *flags]
+    return ["attach", str(pid), "--out", str(out), "--operators", "matmul", *flags]
 
 
 def test_ctrl_c_ends_the_recording_of_every_rank_and_publishes_it(job, tmp_path):
-    with running(attach(job.pid, tmp_path), stdout=subprocess.PIPE) as process:
+    command = [sys.executable, "-m", "ranktrace", *attach(job.pid, tmp_path)]
+    with running(command, stdout=subprocess.PIPE) as process:
         next(line for line in process.stdout if "matmul" in line and "allreduce" in line)
         process.send_signal(signal.SIGINT)
         assert "ebpf: ok" in process.communicate()[0]
@@ -64,7 +64,7 @@ def test_ctrl_c_ends_the_recording_of_every_rank_and_publishes_it(job, tmp_path)
 
 def test_one_worker_for_a_given_time(job, tmp_path):
     worker = next(p for p in psutil.Process(job.pid).children() if p.environ().get("RANK") == "1")
-    subprocess.run(attach(worker.pid, tmp_path, "--seconds", "2"), check=True, timeout=240)
+    assert main(attach(worker.pid, tmp_path, "--seconds", "2")) == 0
     assert set(load(tmp_path)["spans"]["rank"]) == {1}
 
 

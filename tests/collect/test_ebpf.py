@@ -21,6 +21,7 @@ from support.collect import (
     torchrun,
     wait_until,
 )
+from support.needs import need_program
 
 from ranktrace.collect.collector import Worker
 from ranktrace.collect.ebpf import EbpfCollector, availability, collector, kernel
@@ -230,6 +231,36 @@ def test_the_limit_on_one_family_is_reported_and_leaves_room_for_another(
     assert "the CUDA runtime ended at the limit of 50 calls" in found.report["detail"]
 
 
+def test_a_library_that_only_the_workers_container_has_is_probed(tmp_path, gpu_libraries):
+    if not shutil.which("unshare") or subprocess.run(["unshare", "--mount", "true"]).returncode:
+        pytest.skip("this machine cannot make a mount namespace")
+    (inside := tmp_path / "inside").mkdir()
+    code = (
+        "import ctypes, sys; cuda = ctypes.CDLL(sys.argv[1] + '/libcudart.so')\n"
+        "print(flush=True); input(); cuda.cudaFree(None)"
+    )
+    script = 'mount -t tmpfs none "$1" && cp "$2" "$1/libcudart.so" && exec "$3" -c "$4" "$1"'
+    command = [
+        "unshare",
+        "--mount",
+        "sh",
+        "-c",
+        script,
+        "sh",
+        inside,
+        gpu_libraries[1],
+        sys.executable,
+        code,
+    ]
+    with running(
+        command, gpu_libraries[0], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as worker:
+        worker.stdout.readline()
+        found = record(tmp_path, {}, [Worker(worker.pid, 0, 0)], lambda: worker.communicate("\n"))
+    assert not list(inside.iterdir())
+    assert [span["name"] for span in found.spans] == ["cudaFree"]
+
+
 def test_events_lost_in_a_full_buffer_are_counted_exactly(tmp_path, gpu_libraries, monkeypatch):
     env, cudart = gpu_libraries
     monkeypatch.setenv("BPFTRACE_PERF_RB_PAGES", "1")
@@ -309,6 +340,12 @@ def test_without_bpftrace_the_mend_is_given(tmp_path, monkeypatch):
     found = record_script(tmp_path, {"python_calls": True}, "", {})
     assert found.report["status"] == "not_available"
     assert "apt install bpftrace" in found.report["detail"]
+
+
+def test_without_root_the_mend_is_given(monkeypatch):
+    need_program("bpftrace")
+    monkeypatch.setattr("os.geteuid", lambda: 1000)
+    assert "run as root" in availability()
 
 
 def test_a_pid_namespace_that_hides_the_workers_is_never_a_silent_empty_result():

@@ -29,17 +29,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from ranktrace import pipeline, results_folder
     from ranktrace.collect.live.attach import record
     from ranktrace.collect.live.capture import new_folder
     from ranktrace.collect.live.workers import find_workers
+    from ranktrace.pipeline import analyze
+    from ranktrace.results_folder import claim
 
     workers = find_workers([args.pid])
-    results_folder.claim(args.out)
+    claim(args.out)
     folder = new_folder(args.out / "private" / "capture", "attach", workers)
     options = {"operators": args.operators, "python_calls": args.python_calls}
     record(workers, folder, args.seconds, options)
-    return pipeline.analyze([folder], args.out)
+    return analyze([folder], args.out)
 
 
 def _seconds(text: str) -> float:

@@ -121,6 +121,8 @@ class Bpftrace:
         executable = shutil.which("bpftrace")
         if not executable:
             raise UnavailableError("bpftrace is not on PATH: install it (apt install bpftrace)")
+        if os.geteuid() != 0:
+            raise UnavailableError(f"this user may not use bpftrace: {_NEEDS_PRIVILEGE}")
         own = Libraries()
         try:
             on, off = _find_switch(own, _SWITCH_ON), _find_switch(own, _SWITCH_OFF)
@@ -128,7 +130,7 @@ class Bpftrace:
             source = self._folder / "probes.bt"
             source.write_text(write_controls(on, off, os.getpid(), _BEAT_MS) + program)
             with (self._folder / "bpftrace.err").open("wb") as errors:
-                # In a session of its own, Ctrl-C does not end it before it is drained. Should we
+                # In a group of its own, Ctrl-C does not end it before it is drained. Should we
                 # die, its next beat meets a closed pipe and ends it.
                 self._process = subprocess.Popen(
                     [executable, "-B", "line", str(source)],
@@ -137,7 +139,7 @@ class Bpftrace:
                     stderr=errors,
                     env={**_SETTINGS, **os.environ, "BCC_SYMFS": symbols},
                     pass_fds=[probe.descriptor for probe in (on, off, *probes)],
-                    start_new_session=True,
+                    process_group=0,
                 )
             self._output = self._process.stdout
         finally:

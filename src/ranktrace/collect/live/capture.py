@@ -14,14 +14,8 @@ import psutil
 
 from ranktrace.collect.live.workers import LiveWorker
 from ranktrace.errors import UsageError
+from ranktrace.identifiers import identifiers_in
 from ranktrace.worker.records import RecordFile
-
-_PRIVATE_VARIABLES = {
-    "host": ("MASTER_ADDR", "SLURMD_NODENAME", "SLURM_SUBMIT_HOST", "SLURM_CLUSTER_NAME"),
-    "user": ("USER", "LOGNAME", "SLURM_JOB_USER"),
-    "path": ("HOME", "SLURM_SUBMIT_DIR", "VIRTUAL_ENV", "CONDA_PREFIX"),
-    "job": ("SLURM_JOB_ID",),
-}
 
 
 def make_private(folder: Path) -> None:
@@ -56,8 +50,7 @@ def describe_workers(workers: Sequence[LiveWorker], source: str, records: Record
             world_size=worker.world_size,
             source=source,
         )
-        for kind, variables in _PRIVATE_VARIABLES.items():
-            private |= {(kind, value) for value in worker.values(variables) if value}
+        private.update(identifiers_in(worker.environment.items()))
         with suppress(psutil.Error):
             private |= {("user", worker.process.username()), ("path", worker.process.cwd())}
     sizes = {str(worker.world_size) for worker in workers if worker.world_size}
