@@ -52,7 +52,7 @@ def all_text(public):
         parts.append(str(path.relative_to(public)))
         if path.suffix == ".parquet":
             for column in pl.read_parquet(path).select(pl.col(pl.String)):
-                parts += column.unique().drop_nulls()
+                parts.extend(column.unique().drop_nulls())
         else:
             content = path.read_bytes()
             content = gzip.decompress(content) if path.suffix == ".gz" else content

@@ -15,6 +15,7 @@ from pathlib import Path
 from urllib.parse import unquote
 
 import polars as pl
+import polars.selectors as cs
 
 _SAMPLE_ROWS = 5000
 _CHUNK_CHARACTERS = 1 << 20
@@ -26,9 +27,8 @@ _ESCAPE = re.compile(r"\\(?:u([0-9a-fA-F]{4})|x([0-9a-fA-F]{2})|([nrt])|([!-/:-@
 
 @dataclass(frozen=True)
 class Texts:
-    values: pl.LazyFrame  # in a column called `text`
-    place: Callable[[str, str], str]  # where a value, and a match within it, stand in the file
-    column: str | None = None  # for the cells of a table
+    values: pl.LazyFrame  # `text`, and the `column` that holds it if it is a table's cell
+    place: Callable[[str | None, str, str], str]  # of a column's text, and a match within that
 
 
 def texts_of(path: Path) -> Iterator[Texts]:
@@ -38,37 +38,47 @@ def texts_of(path: Path) -> Iterator[Texts]:
         metadata = pl.read_parquet_metadata(path)
         metadata.pop("ARROW:schema", None)
         yield whole("metadata", [text for pair in metadata.items() for text in pair])
-        yield from _cells(pl.scan_parquet(path, glob=False))
+        yield from _parquet_cells(pl.scan_parquet(path, glob=False))
     elif path.suffix == ".csv" and magic and not magic.startswith(_GZIP):
-        yield from _cells(pl.read_csv(path, infer_schema=False, glob=False).lazy())
+        yield from _csv_cells(pl.read_csv(path, infer_schema=False, glob=False))
     else:
         with gzip.open(path) if magic.startswith(_GZIP) else path.open("rb") as stream:
             yield from _lines(io.TextIOWrapper(stream, encoding="utf-8", errors="replace"))
 
 
 def whole(place: str, values: list[str]) -> Texts:
-    return Texts(pl.LazyFrame({"text": values}, schema={"text": pl.String}), lambda *_: place)
+    return Texts(_outside_tables(values), lambda *_: place)
 
 
-def _cells(table: pl.LazyFrame) -> Iterator[Texts]:
+def _outside_tables(values: list[str]) -> pl.LazyFrame:
+    texts = pl.LazyFrame({"text": values}, schema={"text": pl.String})
+    return texts.with_columns(column=pl.lit(None, pl.String))
+
+
+def _csv_cells(table: pl.DataFrame) -> Iterator[Texts]:
+    yield whole("the header", table.columns)
+    if table.height:
+        distinct = {column.name: column.unique() for column in table}
+        names = pl.Series(list(distinct)).repeat_by(pl.Series(map(len, distinct.values())))
+        cells = pl.LazyFrame({"text": pl.concat(distinct.values()), "column": names.explode()})
+        yield Texts(cells, partial(_row_of, table.lazy()))
+
+
+def _parquet_cells(table: pl.LazyFrame) -> Iterator[Texts]:
     schema = table.collect_schema()
     yield whole("the header", list(schema))
-    textual = {
-        name: pl.nth(at).cast(pl.String)
-        for at, (name, kind) in enumerate(schema.items())
-        if not (kind.is_numeric() or kind == pl.Boolean)
-    }
-    sample = table.head(_SAMPLE_ROWS).select(textual.values()).collect()
-    for name, column in textual.items():
-        cells = table.select(text=column)
+    textual = table.select((~(cs.numeric() | cs.boolean())).cast(pl.String))
+    for sample in textual.head(_SAMPLE_ROWS).collect():
+        cells = textual.select(text=pl.col(sample.name))
         # Finding the distinct values of a column that has many costs more than it saves.
-        repeats = sample[name].n_unique() * 10 < sample.height
-        yield Texts(cells.unique() if repeats else cells, partial(_row_of, cells, name), name)
+        if sample.n_unique() * 10 < len(sample):
+            cells = cells.unique().collect(engine="streaming").lazy()
+        yield Texts(cells.with_columns(column=pl.lit(sample.name)), partial(_row_of, textual))
 
 
-def _row_of(cells: pl.LazyFrame, column: str, value: str, _: str) -> str:
-    rows = cells.with_row_index(offset=1).filter(pl.col("text") == value).head(1).collect()
-    return f"row {rows['index'].item()}, column {column}"
+def _row_of(table: pl.LazyFrame, column: str | None, value: str, _: str) -> str:
+    row = table.select((pl.col(str(column)) == value).arg_true().first()).collect().item()
+    return f"row {row + 1}, column {column}"
 
 
 def _lines(stream: io.TextIOBase) -> Iterator[Texts]:
@@ -79,10 +89,10 @@ def _lines(stream: io.TextIOBase) -> Iterator[Texts]:
         chunk += stream.readline(8 * _CHUNK_CHARACTERS)
         text = _unescaped(carried + chunk)
 
-        def place(value: str, match: str, line: int = line) -> str:
+        def place(_: str | None, value: str, match: str, line: int = line) -> str:
             return f"line {line + value.count(chr(10), 0, max(0, value.find(match)))}"
 
-        yield Texts(pl.LazyFrame({"text": [text]}), place)
+        yield Texts(_outside_tables([text]), place)
         line += chunk.count("\n")
         carried = "" if chunk.endswith("\n") else chunk[-1000:].rpartition("\n")[2]
 

@@ -84,17 +84,27 @@ def find_leaks(
     in_evidence = _Detector(names, patterns, own_text=False)
     elsewhere = _Detector(names.without_own_words(), patterns, own_text=True)
 
+    def search(file: str, texts: Texts) -> Iterator[Leak]:
+        for value, column in in_evidence.suspects(texts.values):
+            detector = in_evidence if _is_free_text(Path(file).stem, column) else elsewhere
+            # A letter, so that taking a stand-in out makes no new word or number.
+            text = _STAND_IN.sub("Q", _SHA256.sub("", value) if file == MANIFEST else value)
+            for what, match in detector.matches(text, column):
+                shown = what if what.startswith("a secret") else f"{what} ({match.strip()!r})"
+                yield Leak(
+                    file, texts.place(column, value if column else text, match.strip()), shown
+                )
+
     def leaks_in(name: str) -> Iterator[Leak]:
         path = folder / name
         printable = name.encode(errors="replace").decode()
-        yield from elsewhere.search(printable, whole("its name", [printable]))
+        yield from search(printable, whole("its name", [printable]))
         if path.is_symlink() or not path.is_file():
             yield Leak(printable, "the whole", "not a plain file")
             return
         try:
             for texts in texts_of(path):
-                detector = in_evidence if _is_free_text(path.stem, texts.column) else elsewhere
-                yield from detector.search(printable, texts)
+                yield from search(printable, texts)
         except (OSError, EOFError, zlib.error, pl.exceptions.PolarsError) as error:
             cause = str(error).partition("\n")[0]
             yield Leak(printable, "the whole", f"cannot be read, and so not checked ({cause})")
@@ -124,15 +134,8 @@ class _Detector:
         words = "|".join(re.sub(r"([^\w<>])", r"\\\1", word) for word in self._words)
         self._word = f"(?i:(?:^|[^a-z0-9])({words})(?:$|[^a-z0-9]))" if words else None
 
-    def search(self, file: str, texts: Texts) -> Iterator[Leak]:
-        for value in self._suspects(texts.values):
-            # A letter, so that taking a stand-in out makes no new word or number.
-            text = _STAND_IN.sub("Q", _SHA256.sub("", value) if file == MANIFEST else value)
-            for what, match in self._matches(text, texts.column):
-                shown = what if what.startswith("a secret") else f"{what} ({match.strip()!r})"
-                yield Leak(file, texts.place(value if texts.column else text, match.strip()), shown)
-
-    def _suspects(self, values: pl.LazyFrame) -> pl.Series:
+    def suspects(self, values: pl.LazyFrame) -> list[tuple[str, str | None]]:
+        """The few values, with their columns, that are worth a close look."""
         text = pl.col("text")
         tests = [text.str.contains(_ANY_SHAPE)]
         if self._anywhere:
@@ -141,14 +144,14 @@ class _Detector:
             tests.append(text.str.contains(self._word))
         if self._patterns:
             tests.append(text.map_batches(self._match_patterns, pl.Boolean, is_elementwise=True))
-        suspects = values.filter(pl.any_horizontal(tests)).unique().sort("text")
-        return suspects.collect(engine="streaming").to_series()
+        suspects = values.filter(pl.any_horizontal(tests)).unique().sort("column", "text")
+        return suspects.collect(engine="streaming").rows()
 
     def _match_patterns(self, values: pl.Series) -> pl.Series:
         distinct = values.drop_nulls().unique().to_list()
         return values.is_in([text for p in self._patterns for text in filter(p.search, distinct)])
 
-    def _matches(self, text: str, column: str | None) -> Iterator[tuple[str, str]]:
+    def matches(self, text: str, column: str | None) -> Iterator[tuple[str, str]]:
         lower = text.translate(_ASCII_LOWER)
         for name, what in self._anywhere.items():
             if (at := lower.find(name)) >= 0:

@@ -63,8 +63,9 @@ class Scrubber:
             .collect()
         )
         rest = self._by_distinct_value(parts["rest"])
-        whole = (pl.col("head") + _CALL_BUFFERS + pl.col("rest")).fill_null(pl.col("rest"))
-        return parts.with_columns(rest).select(whole.alias(column.name)).to_series()
+        whole = pl.concat_str("head", "rest", separator=_CALL_BUFFERS, ignore_nulls=True)
+        joined = pl.when(pl.col("rest").is_not_null()).then(whole).alias(column.name)
+        return parts.with_columns(rest).select(joined).to_series()
 
     def _by_distinct_value(self, column: pl.Series) -> pl.Series:
         if len(self._remembered) > _MOST_REMEMBERED:
