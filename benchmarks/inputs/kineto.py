@@ -1,7 +1,8 @@
 """Made-up torch.profiler traces of a healthy data-parallel job, in the layout of 2025.
 
-At scale 1, eight ranks come to about 251 MB. HolisticTraceAnalysis reads them too; it leaves out
-the last step unless told otherwise, and rounds times to whole microseconds.
+At scale 1, eight ranks come to about 251 MB. HolisticTraceAnalysis reads them too. It leaves out
+the last step unless given `include_last_profiler_step`, and it trims each kernel to whole
+microseconds, so its compute time is about 1% lower than ours and its idle time higher.
 """
 
 from __future__ import annotations

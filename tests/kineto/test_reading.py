@@ -264,6 +264,14 @@ def test_processes_merged_without_ranks_get_no_rank_and_no_launch(tmp_path):
     assert tables.get("kernels").select("rank", "launch_ns").rows() == [(None, None)]
 
 
+def test_runtime_calls_under_another_pid_are_still_the_one_process(tmp_path):
+    launch, kernel = launched("k", 10, 20, 5)
+    kernels = read_text(tmp_path, trace([*OPERATORS, launch | {"pid": 2}, kernel]))[1].get(
+        "kernels"
+    )
+    assert kernels.select("rank", "pid", "launch_ns").rows() == [(3, 100, BASE_NS + 10_000)]
+
+
 def test_hosts_and_paths_are_handed_to_the_sanitizer(tmp_path):
     path = "/home/ada/gpu-a.corp_100.17.pt.trace.json"
     text = trace(OPERATORS, host_name="gpu-c", traceName=path)

@@ -56,7 +56,8 @@ def test_every_table_is_on_the_corrected_clock_to_the_nanosecond(tmp_path):
     ahead = 50_000_000
     timeline = draw(
         tmp_path,
-        clocks=[{"rank": 1, "host": "b", "offset_ns": ahead}],
+        clocks=[{"host": "b", "offset_ns": ahead}],
+        processes=[{"rank": 1, "host": "b"}],
         kernels=[timed(1, 3, kernel_name="k"), timed(ahead + 2, 3, 1, kernel_name="k")],
         gpu_copies=[timed(ahead + 9, 1, None, host="b", name="copy")],
         spans=[timed(ahead + 4, 1, 1, name='a "range"\n')],
@@ -75,11 +76,11 @@ def test_every_table_is_on_the_corrected_clock_to_the_nanosecond(tmp_path):
     assert slices(timeline) == [
         ("rank 0", "k", 0, 3),
         ("rank 0", "send", 7, 0),
-        ("rank 1", 'a "range"\n', 3, 1),
-        ("rank 1", "barrier", 6, 1),
-        ("rank 1", "k", 1, 3),
-        ("rank 1", "load", 5, 500_000_000),
-        ("rank 1", "step 3", 4, 1),
+        ("rank 1 on b", 'a "range"\n', 3, 1),
+        ("rank 1 on b", "barrier", 6, 1),
+        ("rank 1 on b", "k", 1, 3),
+        ("rank 1 on b", "load", 5, 500_000_000),
+        ("rank 1 on b", "step 3", 4, 1),
         ("unknown rank on b", "copy", 8, 1),
     ]
     counters = [
@@ -105,6 +106,20 @@ def test_runs_and_capture_clocks_have_processes_of_their_own(tmp_path):
         ("b: rank 0", "step 1", 900, 1),
         ("b: rank 0 (capture clock)", "k", 900, 1),
         ("b: rank 0 (capture clock)", "k", 925, 1),
+    ]
+
+
+def test_a_ranks_offset_moves_its_capture_and_not_its_hosts_times(tmp_path):
+    timeline = draw(
+        tmp_path,
+        clocks=[{"rank": 0, "offset_ns": 7}, {"rank": 1, "offset_ns": 500 - BASE_NS}],
+        kernels=[{"rank": 1, "kernel_name": "k", "start_ns": 530, "duration_ns": 1}],
+        steps=[timed(7, 1, 0, step=1), timed(20, 1, 1, step=1)],
+    )
+    assert slices(timeline) == [
+        ("rank 0", "step 1", 0, 1),
+        ("rank 1", "k", 30, 1),
+        ("rank 1", "step 1", 20, 1),
     ]
 
 

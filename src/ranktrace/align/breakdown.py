@@ -31,13 +31,21 @@ def _pieces(rows: pl.LazyFrame, divisible_by: str) -> Iterator[pl.DataFrame]:
     sizes = rows.group_by(file).len().sort("file").collect(engine="streaming")
     small = sizes.filter(pl.col("len") <= _ROWS_AT_ONCE)
     for _, files in small.group_by(pl.col("len").cum_sum().alias("piece") // _ROWS_AT_ONCE):
-        yield rows.filter(file.is_in(files["file"].to_list())).collect()
+        yield rows.filter(file.is_in(files["file"].to_list())).pipe(_compact)
     for name in sizes.filter(pl.col("len") > _ROWS_AT_ONCE)["file"]:
         own = rows.filter(file == name)
         counts = own.group_by(divisible_by).len().collect(engine="streaming")
         for _, values in counts.group_by(pl.col("len").cum_sum().alias("piece") // _ROWS_AT_ONCE):
             chosen = pl.col(divisible_by).is_in(values[divisible_by].to_list(), nulls_equal=True)
-            yield own.filter(chosen).collect()
+            yield own.filter(chosen).pipe(_compact)
+
+
+def _compact(rows: pl.LazyFrame) -> pl.DataFrame:
+    return rows.cast({pl.String: pl.Categorical}).collect(engine="streaming")
+
+
+def _plain(parts: list[pl.DataFrame]) -> pl.DataFrame:
+    return pl.concat(parts).cast({pl.Categorical: pl.String})
 
 
 def _breakdown(tables: Tables) -> pl.DataFrame:
@@ -59,7 +67,7 @@ def _breakdown(tables: Tables) -> pl.DataFrame:
     if not windows:
         return pl.DataFrame(schema={"rank": pl.Int64})
     hidden = pl.col("compute") + pl.col("communication") - pl.col("kernels")
-    return _by_rank(pl.concat(windows)).select(
+    return _by_rank(_plain(windows)).select(
         "rank",
         "source",
         "device",
@@ -133,9 +141,9 @@ def _top_kernels(tables: Tables) -> pl.DataFrame:
             max_ns=pl.max("duration_ns"),
         )
     )
-    totals = tables.scan("kernel_totals").select(*key, "calls", "total_ns")
+    totals = tables.scan("kernel_totals").select(*key, "calls", "total_ns", "max_ns")
     sums = (
-        pl.concat([launches, totals], how="diagonal")
+        pl.concat([launches, totals])
         .group_by(key)
         .agg(
             _sum_if_known("calls"),
@@ -174,7 +182,7 @@ def _top_operators(tables: Tables) -> pl.DataFrame:
     ]
     if not parts:
         return pl.DataFrame(schema={"name": pl.String})
-    return _top(pl.concat(parts).group_by(key).sum(), "self_ns", key).select(
+    return _top(_plain(parts).group_by(key).sum(), "self_ns", key).select(
         *key,
         "calls",
         "share_pct",

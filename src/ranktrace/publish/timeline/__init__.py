@@ -22,7 +22,7 @@ _NOTES = (
 def write_timeline(scan: Scan, path: Path) -> None:
     """`scan` gives the sanitized table of all runs, with `run` and `debug_config`."""
     gathered = gather_rows(scan)
-    layout = lay_out(gathered, scan("clocks").collect())
+    layout = lay_out(gathered, scan("clocks").collect(), scan("processes").collect())
     metadata = {
         "generator": "ranktrace",
         # A string: readers that hold numbers as doubles would round it.

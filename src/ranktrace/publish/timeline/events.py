@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Sequence
+from typing import Any
 
 import polars as pl
 
@@ -16,7 +17,7 @@ def names(layout: Layout) -> pl.Series:
     def metadata(rows: pl.DataFrame, kind: str, **where: str) -> list[pl.Series]:
         values = {"name": pl.struct(name="label"), "sort_index": pl.struct(sort_index=kind)}
         return [
-            _lines(rows, "M", name=pl.lit(f"{kind}_{key}"), args=value, **where)
+            _lines(rows, "M", None, name=pl.lit(f"{kind}_{key}"), args=value, **where)
             for key, value in values.items()
         ]
 
@@ -33,7 +34,7 @@ def omissions(left_out: Sequence[str]) -> pl.Series:
     where = {"pid": _NOTES_PROCESS, "tid": _NOTES_PROCESS}
     label = {"ph": "M", "name": "process_name", "args": {"name": "Left out of this timeline"}}
     notes = [{"ph": "i", "s": "t", "cat": "note", "name": note, "ts": 0} for note in left_out]
-    listed = [label, *notes] if notes else []
+    listed: list[dict[str, Any]] = [label, *notes] if notes else []
     return pl.Series([json.dumps(event | where) for event in listed], dtype=pl.String)
 
 

@@ -42,14 +42,12 @@ _OWNER = pl.Schema(
         "host": pl.String,
         "pid": pl.Int64,
         "file": pl.String,
-        "source": pl.String,
         "start_ns": pl.Int64,
     }
 )
-_COUNTER = pl.Schema({**_OWNER, "name": pl.String, "value": pl.Float64})
-_SLICE = pl.Schema(
+_COUNTER = pl.Schema([*_OWNER.items(), ("name", pl.String), ("value", pl.Float64)])
+_OF_SLICE = pl.Schema(
     {
-        **_OWNER,
         "duration_ns": pl.Int64,
         "corrected": pl.Boolean,  # its host's clock offset is already taken off
         "category": pl.String,
@@ -60,6 +58,7 @@ _SLICE = pl.Schema(
         "wait_ns": pl.Int64,
     }
 )
+_SLICE = pl.Schema([*_OWNER.items(), *_OF_SLICE.items()])
 _CALL = ("op", "dtype", "bytes", "group", "nranks", "seq", "peer")
 _CHOICES = ("algorithm", "protocol", "transport", "late_rank", "warmup", "sources", "join")
 
@@ -108,11 +107,10 @@ def gather_rows(scan: Scan) -> Gathered:
         "collectives",
         # A call that was only seen being queued is an instant: all that a hung job has.
         scan("collectives").with_columns(
-            corrected=pl.col("start_ns").is_not_null(),
+            corrected=pl.lit(True),
             timed=timed,
             start_ns=pl.coalesce("start_ns", "enqueued_ns"),
             duration_ns=pl.when(timed).then("duration_ns").otherwise(0),
-            source="timed_by",
         ),
         "collective",
         track=pl.when("timed").then(pl.lit("collectives")).otherwise(pl.lit("collectives queued")),
@@ -123,7 +121,7 @@ def gather_rows(scan: Scan) -> Gathered:
         "spans",
         # Stages and steps have tracks of their own.
         scan("spans").filter(
-            pl.col("category").ne_missing("stage")
+            pl.col("source").ne_missing("stages")
             & ~pl.col("name").fill_null("").str.starts_with("ProfilerStep#")
         ),
         "span",

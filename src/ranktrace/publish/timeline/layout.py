@@ -27,9 +27,11 @@ class Layout:
     counters: pl.DataFrame
 
 
-def lay_out(gathered: Gathered, clocks: pl.DataFrame) -> Layout:
+def lay_out(gathered: Gathered, clocks: pl.DataFrame, known: pl.DataFrame) -> Layout:
+    """`known` is the table of processes, which tells the hosts of ranks."""
     rows = pl.concat([gathered.slices, gathered.counters], how="diagonal")
-    rows, origin_ns = _from_origin(_corrected(rows, clocks))
+    rows = _corrected(rows, clocks, known).with_columns(capture=on_capture_clock())
+    rows, origin_ns = _from_origin(rows)
     rows, processes = _with_processes(rows)
     is_counter = pl.col("category").is_null()
     slices, threads = _with_threads(rows.filter(~is_counter))
@@ -37,19 +39,37 @@ def lay_out(gathered: Gathered, clocks: pl.DataFrame) -> Layout:
     return Layout(origin_ns, processes, threads, slices, counters)
 
 
-def _corrected(rows: pl.DataFrame, clocks: pl.DataFrame) -> pl.DataFrame:
-    rows = rows.with_columns(capture=on_capture_clock())
-    clocks = clocks.drop_nulls("offset_ns").with_columns(pl.col("run").cast(pl.String))
+def _corrected(rows: pl.DataFrame, clocks: pl.DataFrame, processes: pl.DataFrame) -> pl.DataFrame:
+    """A host's offset is for Unix times. A rank's is for its capture, or for a host unnamed."""
+    clocks = clocks.drop_nulls("offset_ns")
     if clocks.is_empty():
         return rows
-    for key in ("rank", "host"):
-        offsets = clocks.unique(["run", key], keep="first").select(
-            "run", key, pl.col("offset_ns").alias(f"by_{key}")
+    offset, rank = pl.col("offset_ns"), ["run", "rank"]
+    hosts = pl.concat(each.select(*rank, "host").drop_nulls() for each in (processes, rows))
+    # A rank can have an offset of each kind, and a capture's clock is far behind Unix time.
+    of_ranks = clocks.group_by(rank).agg(lowest=offset.min(), highest=offset.max())
+    rows = (
+        rows.join(
+            hosts.group_by(rank).agg(usual=pl.min("host")), rank, "left", maintain_order="left"
         )
-        rows = rows.join(offsets, ["run", key], "left", maintain_order="left")
-    applies = ~pl.col("capture") & pl.col("corrected").ne_missing(True)
-    offset = pl.when(applies).then(pl.coalesce("by_rank", "by_host")).fill_null(0)
-    return rows.with_columns(pl.col("start_ns") - offset)
+        .with_columns(pl.col("host").fill_null(pl.col("usual")))
+        .join(
+            clocks.group_by("run", "host").agg(offset.min()),
+            ["run", "host"],
+            "left",
+            maintain_order="left",
+        )
+        .join(of_ranks, rank, "left", maintain_order="left")
+    )
+    of_capture = on_capture_clock().any().over(rank) & (pl.col("lowest") == pl.col("highest"))
+    chosen = (
+        pl.when("corrected")
+        .then(0)
+        .when(on_capture_clock())
+        .then("lowest")
+        .otherwise(offset.fill_null(pl.when(~of_capture).then("highest")))
+    )
+    return rows.with_columns(pl.col("start_ns") - chosen.fill_null(0))
 
 
 def _from_origin(rows: pl.DataFrame) -> tuple[pl.DataFrame, int | None]:
@@ -58,7 +78,7 @@ def _from_origin(rows: pl.DataFrame) -> tuple[pl.DataFrame, int | None]:
     origin_ns: int | None = rows.select(unix.min()).item()
     relative = unix - (origin_ns or 0)
     if rows["capture"].any():
-        in_capture = start - start.min().over("run", "capture", "source")
+        in_capture = start - start.min().over("run", "capture")
         relative = relative.fill_null(in_capture + relative.min().over("run").fill_null(0))
     return rows.with_columns(start_ns=relative), origin_ns
 

@@ -38,17 +38,26 @@ class _Census:
     """What is learnt from the events as they pass."""
 
     def __init__(self) -> None:
-        self.pids: dict[int | None, set[int]] = defaultdict(set)
-        self.devices: dict[int | None, set[int]] = defaultdict(set)
+        # By kind of frame and rank: pids, or for the GPU's frames devices.
+        self._seen: dict[str, dict[int | None, set[int]]] = defaultdict(lambda: defaultdict(set))
         self.ranks: set[int | None] = set()
         self.latest_ns = 0
         self.untimed = 0
+
+    @property
+    def pids(self) -> dict[int | None, set[int]]:
+        """Operators tell best: runtime calls get their pid from the GPU vendor's library."""
+        return self._seen["host"] or self._seen["runtime"]
+
+    @property
+    def devices(self) -> dict[int | None, set[int]]:
+        return self._seen["gpu"]
 
     def admit(self, name: str, frame: pl.DataFrame) -> pl.DataFrame:
         timed = frame.drop_nulls(["start_ns", "duration_ns"])
         self.untimed += frame.height - timed.height
         self.latest_ns = max(self.latest_ns, timed.select(pl.max("start_ns")).item() or 0)
-        column, seen = ("device", self.devices) if name == "gpu" else ("pid", self.pids)
+        column = "device" if name == "gpu" else "pid"
         if timed["rank"].count():
             pairs = timed.select("rank", column).unique().rows()
         else:
@@ -56,13 +65,13 @@ class _Census:
         for rank, value in pairs:
             self.ranks.add(rank)
             if value is not None:
-                seen[rank].add(value)
+                self._seen[name][rank].add(value)
         return timed
 
     def assign_all(self, rank: int | None) -> None:
         self.ranks = {rank}
-        self.pids = {rank: set().union(*self.pids.values())}
-        self.devices = {rank: set().union(*self.devices.values())}
+        for name, seen in self._seen.items():
+            self._seen[name] = {rank: set().union(*seen.values())} if seen else {}
 
 
 def read(source: Source, out: TableWriter) -> Outcome:

@@ -65,7 +65,7 @@ class _Memory(msgspec.Struct, gc=False):
 
 
 class _Columns:
-    """Takes values out of small batches, which are still in the CPU's cache, for one large frame."""
+    """Takes values out of small batches, still in the CPU's cache, for one large frame."""
 
     def __init__(self) -> None:
         self.rows = 0
@@ -160,6 +160,7 @@ def _gpu(events: list[Event]) -> dict[str, pl.Series]:
         "device": _integers([e.pid if each.device is None else each.device for each, e in pairs]),
         "stream": _integers([e.tid if each.stream is None else each.stream for each, e in pairs]),
         "bytes": _integers([each.bytes for each in ids]),
+        "pid": _integers([None] * len(events)),
     }
 
 

@@ -34,13 +34,18 @@ class Origin:
     clock: str
 
     def place(self, frame: pl.LazyFrame) -> pl.LazyFrame:
+        own_pid = pl.col("rank").replace_strict(
+            pl.Series(list(self.pids), dtype=pl.Int64),
+            pl.Series(list(self.pids.values()), dtype=pl.Int64),
+            default=None,
+        )
         return frame.with_columns(
             pl.col("start_ns") + self.base_ns,
             rank=self.rank,
             source=pl.lit(SOURCE),
             host=pl.lit(self.host, pl.String),
             clock=pl.lit(self.clock),
-        )
+        ).with_columns(pid=pl.coalesce(own_pid, "pid"))
 
 
 def write_events(
@@ -56,7 +61,7 @@ def write_events(
     for frame in placed("memory"):
         _write(out, "allocator_samples", frame.rename({"start_ns": "time_ns"}))
     for frame in placed("gpu"):
-        launched = _with_launches(frame.drop("pid", "tid"), spools["runtime"], origin)
+        launched = _with_launches(frame, spools["runtime"], origin)
         _write(out, "gpu_copies", launched.filter(pl.col("kind") == COPY))
         kernels = _described(launched.filter(pl.col("kind") == KERNEL).drop("bytes"), calls)
         _write(out, "kernels", kernels.rename({"name": "kernel_name"}))
@@ -120,16 +125,9 @@ def _descriptions(found: Sequence[Description]) -> pl.DataFrame:
 
 def _with_launches(gpu: pl.DataFrame, runtime: Spool, origin: Origin) -> pl.DataFrame:
     """Correlation ids are per process: one that several processes of a rank use says nothing."""
-    own_pid = (
-        pl.col("rank").replace_strict(
-            list(origin.pids), list(origin.pids.values()), default=None, return_dtype=pl.Int64
-        )
-        if origin.pids
-        else pl.lit(None, pl.Int64)
-    )
     if not runtime:
         unknown = pl.lit(None, pl.Int64)
-        return gpu.with_columns(launch_ns=unknown, launch_tid=unknown, pid=own_pid)
+        return gpu.with_columns(launch_ns=unknown, launch_tid=unknown)
     ids = gpu["correlation"]
     launches = (
         origin.place(runtime.scan().filter(pl.col("correlation").is_in(ids.drop_nulls().implode())))
@@ -137,15 +135,15 @@ def _with_launches(gpu: pl.DataFrame, runtime: Spool, origin: Origin) -> pl.Data
         .agg(
             launch_ns=pl.col("start_ns").min(),
             launch_tid=pl.col("tid").first(),
-            pid=pl.col("pid").min(),
+            launch_pid=pl.col("pid").min(),
             last_pid=pl.col("pid").max(),
         )
-        .filter(pl.col("pid").eq_missing(pl.col("last_pid")))
+        .filter(pl.col("launch_pid").eq_missing(pl.col("last_pid")))
     )
     return (
         gpu.lazy()
         .join(launches, ["rank", "correlation"], "left", nulls_equal=True, maintain_order="left")
-        .with_columns(pl.col("pid").fill_null(own_pid))
+        .with_columns(pl.col("pid").fill_null(pl.col("launch_pid")))
         .collect()
     )
 
