@@ -12,10 +12,10 @@ from ranktrace.store import Tables, TableWriter
 _Dump = dict[str, Any]
 
 _FAILED = ("hang", "crash")
-_SNAPSHOTS = ("stall", "deadline")
 _ENDED_WELL = ("exit", "stop")
 # The dumps of one snapshot are this close, clock offsets included.
 _SNAPSHOT_NS = 15 * 10**9
+_CLOCKS_AGREE_NS = 2 * 10**9
 _CONFLICTS_NAMED = 3
 
 
@@ -27,15 +27,20 @@ def choose_dumps(tables: Tables, out: TableWriter) -> None:
     if all(len(found) == 1 for found in buffers.values()):
         return
     histories = [[d for d in found if d["whole"]] or found for found in buffers.values()]
+    outdated = []
     if _failed(tables, histories):
         anchor = _blocked_snapshot(histories)
         chosen = [_while_blocked(history, anchor) for history in histories]
+        outdated = _outdated(chosen, anchor or _first_of(histories, "peer_failed"))
     else:
         chosen = [_last(history) for history in histories]
     used = pl.col("file").is_in([dump["file"] for dump in chosen])
     for table in ("flight_recorder_summary", "flight_group_status"):
         out.replace(table, tables.scan(table).filter(used))
-    out.replace("flight_dumps", dumps.with_columns(used=used))
+    out.replace(
+        "flight_dumps",
+        dumps.with_columns(used=used, current=pl.when(used).then(~pl.col("file").is_in(outdated))),
+    )
     if detail := _conflicts(histories):
         out.write_rows(
             "checks", [{"check": "one_dump_per_rank", "status": "fail", "detail": detail}]
@@ -57,13 +62,33 @@ def _last(history: list[_Dump]) -> _Dump:
     return max(reversed(history), key=lambda dump: dump["time_ns"] or dump["latest_ns"] or 0)
 
 
+def _first_of(histories: list[list[_Dump]], trigger: str) -> _Dump | None:
+    dumps = (
+        d for history in histories for d in history if d["trigger"] == trigger and d["time_ns"]
+    )
+    return min(dumps, key=lambda dump: dump["time_ns"], default=None)
+
+
+def _outdated(chosen: list[_Dump], anchor: _Dump | None) -> list[str]:
+    """A rank that holds the GIL answers no request: it has an old dump, or one after it woke."""
+    if not anchor or not anchor["time_ns"]:
+        return []
+    moment = anchor["time_ns"]
+    since = moment - _SNAPSHOT_NS if anchor["trigger"] == "stall" else moment
+    old = [d for d in chosen if d["trigger"] == "stall" and (d["time_ns"] or 0) < since]
+    woke = [d for d in chosen if (d["last_created_ns"] or 0) > moment + _CLOCKS_AGREE_NS]
+    return [dump["file"] for dump in old + woke]
+
+
 def _blocked_snapshot(histories: list[list[_Dump]]) -> _Dump | None:
-    """The latest snapshot that caught a rank in a call which it never got past."""
+    """The deadline's, or the latest stall's that caught a rank in a call it never got past."""
+    if deadline := _first_of(histories, "deadline"):
+        return deadline
     blocked = [
         dump
         for history in histories
         for dump in history
-        if dump["trigger"] in _SNAPSHOTS
+        if dump["trigger"] == "stall"
         and dump["pending"]
         and _progress(dump) == _progress(_last(history))
     ]

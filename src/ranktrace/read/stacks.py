@@ -60,6 +60,7 @@ def read(source: Source, out: TableWriter) -> Outcome:
     else:
         rows = _faulthandler_rows(lines)
         if signal := _fatal_signal(lines):
+            rows = [row | {"trigger": "fatal"} for row in rows]
             out.write_rows(
                 "exits", [{"rank": rank, "how": "signal", "signal": signal, "source": "log"}]
             )

@@ -60,9 +60,11 @@ FLIGHT_DUMPS = Table(
         "pending": INT,  # entries that had not finished
         "backend": TEXT,  # Gloo has a buffer of its own
         "whole": BOOL,  # a dump that is cut short lacks its newest entries
+        "last_created_ns": INT,
         "latest_ns": INT,  # the latest time in it: the dump is no older
         "modified_ns": PRIVATE_INT,  # the file's time: the dump is no newer
         "used": BOOL,
+        "current": BOOL,  # false if the rank missed the snapshot that shows the failure
         "file": FILE,
     },
 )

@@ -6,8 +6,10 @@ from collections import defaultdict
 
 from ranktrace.diagnose.failures.calls import broke_routine
 from ranktrace.diagnose.failures.endings import Ending, Fate
+from ranktrace.diagnose.failures.hang import ENDED_EARLY
 from ranktrace.diagnose.failures.job import Job
 from ranktrace.diagnose.failures.mismatch import ADVICE as MISMATCH_ADVICE
+from ranktrace.diagnose.failures.stacks import Stack
 from ranktrace.diagnose.failures.waits import WaitGraph
 from ranktrace.diagnose.failures.wording import EVIDENCE_ROWS, name_call, name_ranks, sentences
 from ranktrace.findings import Confidence, Finding
@@ -58,6 +60,12 @@ def _how(ending: Ending) -> str:
     )
 
 
+def _final_stack(job: Job, rank: int) -> Stack | None:
+    """One from an earlier stall says nothing of how the rank died."""
+    stack = job.stacks.get(rank)
+    return stack if stack and stack.is_final else None
+
+
 def _victims(job: Job, culprits: list[int]) -> list[int]:
     ended = job.ranks_with(Fate.LOST_PEER, Fate.TIMED_OUT, Fate.ENDED, Fate.DISAGREED)
     return sorted({*ended, *job.pending} - {*culprits, *job.ranks_with(Fate.FAILED)})
@@ -68,7 +76,7 @@ def _crash(job: Job, endings: list[Ending]) -> Finding:
     victims = _victims(job, ranks)
     needing = WaitGraph(job).needed_by.get(first.rank) if job.pending else None
     call = needing[0].call if needing else None
-    stack = job.stacks.get(first.rank)
+    stack = _final_stack(job, first.rank)
     everyone = len(ranks) == len(job.ranks) > 1
     evidence = [ending.evidence for ending in endings[:EVIDENCE_ROWS]]
     return Finding(
@@ -96,7 +104,7 @@ def find_refused_call(job: Job) -> Finding | None:
         rank
         for rank in job.ranks_with(Fate.FAILED)
         if job.endings[rank].row["signal"] == "SIGABRT" and job.on_gloo
-        if rank in job.stacks and job.stacks[rank].blocked_in not in (None, "set-up")
+        if (stack := _final_stack(job, rank)) and stack.blocked_in not in (None, "set-up")
     ]
     if not (ranks := noticed or aborted):
         return None
@@ -117,7 +125,7 @@ def find_refused_call(job: Job) -> Finding | None:
         culprits, grounds = sorted(unseen), "the other ranks all made the usual call"
         confidence = "medium" if len(others) > 1 else "low"
     call = next((call for call in others if call.rank in culprits), next(iter(others), None))
-    stack = job.stacks.get((culprits or ranks)[0])
+    stack = _final_stack(job, (culprits or ranks)[0])
     where = name_call(call) if call and call.op not in POINT_TO_POINT else "a call"
     return Finding(
         cause="mismatch",
@@ -150,17 +158,13 @@ def find_deserters(job: Job) -> Finding | None:
         return None
     ranks = ranks or finished
     call = next((wait.call for wait in graph.needed_by.get(ranks[0], ())), None)
-    needed = name_call(call) if call else "a call"
-    # Our worker records a program that reaches its end; os._exit gives it no chance to.
-    recorded = any(ending.row["source"] == "worker" for ending in job.endings.values())
-    abrupt = recorded and job.endings[ranks[0]].row["source"] != "worker"
-    how = "left abruptly with status 0" if abrupt else "ran to the end of the program"
+    needed = f"{name_call(call)} on rank {call.rank}" if call else "a call"
     return Finding(
-        cause="crash" if abrupt else "mismatch",
+        cause="mismatch",
         ranks=ranks,
         confidence="high" if call else "medium",
         summary=sentences(
-            f"{name_ranks(ranks)} {how} without taking part in {needed}",
+            f"{name_ranks(ranks)} ended with status 0 while {needed} still needed it",
             f"{name_ranks(job.ranks_with(Fate.LOST_PEER))} failed on the closed connection",
         ),
         waiting_ranks=_victims(job, ranks),
@@ -169,10 +173,7 @@ def find_deserters(job: Job) -> Finding | None:
         call_site=call.call_site if call else None,
         evidence=[job.endings[rank].evidence for rank in ranks[:EVIDENCE_ROWS]]
         + ([call.evidence] if call else []),
-        advice="Look for a call of os._exit."
-        if abrupt
-        else "The culprit made fewer calls than its peers. Look for uneven data across ranks, an "
-        "early break, or a collective inside a condition.",
+        advice=ENDED_EARLY,
     )
 
 

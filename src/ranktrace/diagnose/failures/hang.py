@@ -28,9 +28,9 @@ _ON_THE_CPU = (
     "branch that only it took."
 )
 _GET_A_STACK = "`py-spy dump --pid PID` on its node shows where it is."
-_ENDED_EARLY = (
+ENDED_EARLY = (
     "The culprit made fewer calls than its peers. Look for uneven data across ranks, an early "
-    "break, or a collective inside a condition."
+    "break or exit, or a collective inside a condition."
 )
 _ON_THE_GPU = (
     "Check the culprit's GPU: Xid errors in dmesg, `nvidia-smi -q`, and CUDA errors in its log. "
@@ -130,7 +130,7 @@ def _finding(graph: WaitGraph, roots: _Roots, culprits: set[int]) -> Finding:
     )
 
 
-def first_needing(graph: WaitGraph, ranks: list[int]) -> Wait:
+def _first_needing(graph: WaitGraph, ranks: list[int]) -> Wait:
     """Of the operations that lack these ranks, the one that most callers reached first."""
     lacking = {wait: None for rank in ranks for wait in graph.needed_by[rank]}
     votes = Counter(
@@ -141,7 +141,7 @@ def first_needing(graph: WaitGraph, ranks: list[int]) -> Wait:
     return max(lacking, key=lambda w: (bool(w.call.key) or w.call.peer is not None, votes[w]))
 
 
-def never_entered(wait: Wait, ranks: list[int]) -> str:
+def _never_entered(wait: Wait, ranks: list[int]) -> str:
     lacking = [rank for rank in ranks if rank in wait.needs]
     verb = "answered" if wait.call.is_p2p else "entered"
     whose = f" on {name_ranks(wait.ranks)}" if wait.call.is_p2p else ""
@@ -157,7 +157,7 @@ def _idle(graph: WaitGraph) -> list[_Roots]:
     elsewhere = finished | job.dumped_after_raising
     kinds = []
     if ranks := [rank for rank in graph.idle if rank not in elsewhere]:
-        wait = first_needing(graph, ranks)
+        wait = _first_needing(graph, ranks)
         stacks = [job.stacks[rank] for rank in ranks if rank in job.stacks]
         # Without a stack, a rank blocked in a Gloo send or receive looks idle too.
         unsure = len(stacks) < len(ranks) and bool(job.on_gloo.intersection(ranks))
@@ -167,7 +167,7 @@ def _idle(graph: WaitGraph) -> list[_Roots]:
             _Roots(
                 ranks,
                 wait.call,
-                f"{never_entered(wait, ranks)}, with nothing in flight: {state}",
+                f"{_never_entered(wait, ranks)}, with nothing in flight: {state}",
                 _ON_THE_CPU if stacks else f"{_ON_THE_CPU} {_GET_A_STACK}",
                 "medium" if unsure else "high",
                 stacks[0].call_site if stacks else None,
@@ -175,10 +175,10 @@ def _idle(graph: WaitGraph) -> list[_Roots]:
             )
         )
     if ranks := [rank for rank in graph.idle if rank in finished]:
-        wait = first_needing(graph, ranks)
-        statement = f"{never_entered(wait, ranks)} and ran to the end of the program"
+        wait = _first_needing(graph, ranks)
+        statement = f"{_never_entered(wait, ranks)} and ran to the end of the program"
         evidence = [job.endings[rank].evidence for rank in ranks]
-        kinds.append(_Roots(ranks, wait.call, statement, _ENDED_EARLY, evidence=evidence))
+        kinds.append(_Roots(ranks, wait.call, statement, ENDED_EARLY, evidence=evidence))
     return kinds
 
 
@@ -206,9 +206,12 @@ def _left_behind(graph: WaitGraph, stuck: bool) -> list[_Roots]:
         f"the GPU of {name_ranks(ranks)} stopped finishing work: still in a collective that a "
         f"peer has completed ({places}{'; ...' if len(calls) > 3 else ''})"
     )
-    evidence = [call.evidence for call in calls[1:]]
+    evidence = [call.evidence for call in calls]
     evidence += _counters(job, graph.wait_of(calls[0]).done[:1], calls[0].group)
-    return [_Roots(ranks, calls[0], statement, _ON_THE_GPU, confidence, evidence=evidence)]
+    # The job itself stands still where the others wait for these ranks, which can be further on.
+    awaited = [rank for rank in ranks if graph.needed_by.get(rank)]
+    call = _first_needing(graph, awaited).call if awaited else calls[0]
+    return [_Roots(ranks, call, statement, _ON_THE_GPU, confidence, calls[0].call_site, evidence)]
 
 
 def _queued_on(graph: WaitGraph, call: Call) -> bool:
@@ -225,7 +228,7 @@ def _silent(graph: WaitGraph) -> list[_Roots]:
     most = max(1, len(job.ranks) // 4) if job.watchdog.calls and not job.dumps else 1
     if not 0 < len(ranks) <= most:
         return []
-    wait = first_needing(graph, ranks)
+    wait = _first_needing(graph, ranks)
     missing = "no whole dump" if job.dumps else "no report"
     statement = (
         f"{name_call(wait.call)} never finished, and {name_ranks(ranks)} left {missing}: "

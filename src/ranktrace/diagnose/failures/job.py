@@ -17,7 +17,8 @@ from ranktrace.diagnose.failures.watchdog import Watchdog
 from ranktrace.store import Tables
 from ranktrace.tables.flight import DEFAULT_GROUP
 
-_WARNINGS = ("stall", "deadline", "sigterm", "peer_failed")
+_SNAPSHOTS = ("stall", "deadline")
+_WARNINGS = (*_SNAPSHOTS, "sigterm", "peer_failed")
 
 
 class Job:
@@ -37,8 +38,8 @@ class Job:
     @cached_property
     def dumped(self) -> set[int]:
         """Ranks whose newest entries are known."""
-        cut = {dump["rank"] for dump in self.dumps if dump["whole"] is False}
-        return {dump["rank"] for dump in self.dumps} - cut
+        unfit = {dump["rank"] for dump in self.dumps if False in (dump["whole"], dump["current"])}
+        return {dump["rank"] for dump in self.dumps} - unfit
 
     @cached_property
     def endings(self) -> dict[int, Ending]:
@@ -50,7 +51,11 @@ class Job:
 
     @cached_property
     def stacks(self) -> dict[int, Stack]:
-        moments = {dump["rank"]: dump["time_ns"] for dump in self.dumps if dump["time_ns"]}
+        moments = {
+            dump["rank"]: dump["time_ns"]
+            for dump in self.dumps
+            if dump["rank"] in self.dumped and dump["trigger"] in _SNAPSHOTS
+        }
         return main_stacks(self.tables, moments)
 
     @cached_property
@@ -161,9 +166,9 @@ class Job:
         seq, p2p = pl.col("collective_seq_id"), pl.col("is_p2p").fill_null(False)
         lane = ("rank", "process_group", p2p, "peer", pl.when(p2p).then("op").alias("way"))
         rows = self.entries.filter("pending", pl.col("rank").is_in(self.dumped))
-        rows = rows.filter(~(p2p & pl.col("op").eq_missing("coalesced")))
         found = self._without_stale(rows.collect(engine="streaming"))
         found = found.filter(pl.struct(*lane).is_first_distinct(), p2p | seq.is_not_null())
+        found = found.filter(~(p2p & pl.col("op").eq_missing("coalesced")))
         pending: dict[int, list[Call]] = defaultdict(list)
         for row in [*found.iter_rows(named=True), *self._failed_gloo_calls(set(found["rank"]))]:
             pending[row["rank"]].append(from_entry(row))
@@ -204,23 +209,30 @@ class Job:
         p2p = pl.col("is_p2p").fill_null(False)
         overtaken = ~p2p & (pl.col("collective_seq_id") < pl.col("done"))
         overtaken &= ~pl.col("process_group").is_in(self.gloo_groups)
-        # A dump of active entries keeps a finished batch's members and drops the closing entry.
-        batch = ("rank", "process_group", "collective_seq_id", "p2p_seq_id")
-        closed = (pl.col("op") == "coalesced").any().over(batch)
-        batching = ((pl.len().over(batch) > 1) & p2p).any().over("rank", "process_group")
-        gaps = [
-            dump["rank"]
-            for dump in self.dumps
-            if dump["entries"] and dump["entries"] == dump["pending"] and dump["first_record_id"]
+        return self._without_orphans(rows.filter(~overtaken.fill_null(False)))
+
+    def _without_orphans(self, rows: pl.DataFrame) -> pl.DataFrame:
+        """A dump of active entries keeps a finished batch's members and drops the closing entry."""
+        active_only = [
+            d["rank"] for d in self.dumps if d["entries"] and d["entries"] == d["pending"]
         ]
-        orphan = p2p & batching & ~closed & pl.col("rank").is_in(gaps)
-        return rows.filter(~(overtaken | orphan).fill_null(False))
+        batch = ("rank", "process_group", "collective_seq_id", "p2p_seq_id")
+        p2p = pl.col("is_p2p") & pl.col("p2p_seq_id").is_not_null()
+        if not active_only or rows.filter(p2p, pl.len().over(batch) > 1).is_empty():
+            return rows
+        status = self.tables.get("flight_group_status").unique(["rank", "group"], keep="first")
+        status = status.select("rank", "last_completed", process_group="group")
+        rows = rows.join(status, ["rank", "process_group"], "left", maintain_order="left")
+        closed = (pl.col("op") == "coalesced").any().over(batch)
+        passed = pl.col("p2p_seq_id") <= pl.col("last_completed")
+        orphan = p2p & passed & ~closed & pl.col("rank").is_in(active_only)
+        return rows.filter(~orphan.fill_null(False))
 
     @cached_property
     def dumped_after_raising(self) -> set[int]:
         """Gloo ranks whose dump shows nothing pending only because their call had failed."""
         raised = set(self.ranks_with(Fate.TIMED_OUT, Fate.LOST_PEER, Fate.DISAGREED))
-        early = {dump["rank"] for dump in self.dumps if dump["trigger"] in ("stall", "deadline")}
+        early = {dump["rank"] for dump in self.dumps if dump["trigger"] in _SNAPSHOTS}
         return (raised & self.on_gloo & self.dumped) - early
 
     def _failed_gloo_calls(self, blocked: set[int]) -> list[dict[str, Any]]:

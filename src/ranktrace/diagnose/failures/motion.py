@@ -87,7 +87,7 @@ def _answered_later(graph: WaitGraph) -> bool:
     """A send or receive reads unfinished, although its peer has since finished its half."""
     job = graph.job
     lone = [wait.call for wait in graph.waits if wait.absent and wait.call.peer is not None]
-    lone = [call for call in lone if call.record_id is not None]
+    lone = [c for c in lone if c.record_id is not None and c.rank not in graph.left_behind]
     if not lone:
         return False
     lanes = (

@@ -19,6 +19,7 @@ _IN_C10D = re.compile(
 )
 _WAITS_FOR_WORK = re.compile(r"\.wait\(\s*\)")
 _SETTING_UP = re.compile(r"init_process_group|new_group|rendezvous|store")
+_FINAL = ("exception", "fatal")
 _FRAMES_SEARCHED = 48
 
 
@@ -28,11 +29,12 @@ class Stack:
     # The operation, "set-up" or "wait" if it is inside torch.distributed; else None.
     blocked_in: str | None
     peer: int | None
+    is_final: bool  # taken as the rank failed
     evidence: Evidence
 
 
-def main_stacks(tables: Tables, dumped_ns: dict[int, int]) -> dict[int, Stack]:
-    """Each rank's stack from the moment of its dump, or else its last."""
+def main_stacks(tables: Tables, dumped_ns: dict[int, int | None]) -> dict[int, Stack]:
+    """Each rank's stack from the moment of its snapshot, or else from where it failed or stood."""
     frames = tables.scan("stacks").filter(
         "is_main", pl.col("rank").is_not_null(), pl.col("depth") < _FRAMES_SEARCHED
     )
@@ -49,8 +51,15 @@ def _nearest(samples: list[list[dict[str, Any]]], moment: int | None) -> list[di
     timed = [sample for sample in samples if sample[0]["time_ns"]]
     if moment and timed:
         return min(timed, key=lambda sample: abs(sample[0]["time_ns"] - moment))
-    untimed = [sample for sample in samples if not sample[0]["time_ns"]]
-    return untimed[-1] if untimed else max(timed, key=lambda sample: sample[0]["time_ns"])
+    # faulthandler and py-spy give no time, but get their stack also from a rank that holds the GIL.
+    return max(
+        reversed(samples),
+        key=lambda sample: (
+            sample[0]["trigger"] in _FINAL,
+            not sample[0]["time_ns"],
+            sample[0]["time_ns"] or 0,
+        ),
+    )
 
 
 def _describe(frames: list[dict[str, Any]]) -> Stack:
@@ -62,12 +71,13 @@ def _describe(frames: list[dict[str, Any]]) -> Stack:
         names = [frame["function"] or "" for frame in c10d]
         setting_up = any(map(_SETTING_UP.search, names))
         blocked_in = "set-up" if setting_up else next(filter(None, map(canonical_op, names)), None)
-    elif _WAITS_FOR_WORK.search(frames[0].get("code") or ""):
+    elif _WAITS_FOR_WORK.search(frames[0]["code"] or ""):
         blocked_in = "wait"
     shown = own or frames[0]
     return Stack(
         call_site=own and describe_frame(own["filename"], own["line"], own["function"] or ""),
         blocked_in=blocked_in,
-        peer=next((frame["peer"] for frame in c10d if frame.get("peer") is not None), None),
+        peer=next((frame["peer"] for frame in c10d if frame["peer"] is not None), None),
+        is_final=frames[0]["trigger"] in _FINAL,
         evidence=Evidence("stacks", {name: shown[name] for name in _SHOWN}),
     )

@@ -25,7 +25,7 @@ def _counted(most: int, padding: bytes = b"") -> bytes:
 # The opcodes that are harmless wherever they stand. The regex engine skips a run of them about
 # as fast as the unpickler would. Commonest first.
 _PLAIN_RUN = re.compile(
-    rb"(?:h.|[](eu}N\x88\x89\x94as)]|K.|M..|J....|q.|j....|r..[\x00-\x0f]\x00"
+    rb"(?:[hKq].|[](eu}N\x88\x89\x94as)]++|r..[\x00-\x0f]\x00|M..|[Jj]...."
     + (rb"|\x8a" + _counted(8))
     + (rb"|G.{8}|X" + _counted(63, rb"\x00\x00\x00"))
     + (rb"|\x8c" + _counted(255))
@@ -39,6 +39,7 @@ _LOOKUPS = frozenset(
 _LONGEST_PLAIN_OPCODE = 257
 _PLAIN_WITH_ARGUMENT = frozenset(b"hKMJqjr\x8aGX\x8c\x80")
 _CLOSERS = frozenset({"APPENDS", "SETITEMS", "TUPLE"})
+_DAMAGE = (pickle.UnpicklingError, EOFError, ValueError, TypeError, AttributeError, LookupError)
 
 
 class _Unpickler(pickle.Unpickler):
@@ -96,9 +97,11 @@ def _end_of_rare(data: bytes, at: int) -> int | None:
 
 
 def load(opcodes: bytes) -> Any:
+    # As one frame it is read in one piece, not opcode by opcode.
+    framed = pickle.FRAME + len(opcodes).to_bytes(8, "little") + opcodes
     try:
-        return _Unpickler(io.BytesIO(opcodes)).load()
-    except (pickle.UnpicklingError, ValueError, TypeError, AttributeError, LookupError) as error:
+        return _Unpickler(io.BytesIO(framed)).load()
+    except _DAMAGE as error:
         raise UnreadableError(f"damaged: not a pickle of plain data ({error})") from None
 
 

@@ -1,0 +1,175 @@
+import json
+import os
+import re
+import runpy
+
+import pytest
+from support.flight import (
+    FAULTS,
+    START_NS,
+    Simulation,
+    analyse,
+    dump,
+    entry,
+    random_job,
+    verdicts,
+    write_dump,
+)
+from support.needs import ROOT
+
+from ranktrace.diagnose import diagnose
+from ranktrace.diagnose.failures import find_failures
+
+HUNG = [{"status": "hang"}]
+QUEUED = {"state": "scheduled", "retired": False}
+
+
+def last_calls(folder, *lasts):
+    """Three good calls on each rank, then an unfinished one with these fields, or none."""
+    for rank, last in enumerate(lasts):
+        entries = [
+            entry(1),
+            entry(2),
+            entry(3),
+            *([] if last is None else [entry(4, **QUEUED | last)]),
+        ]
+        write_dump(folder / "in" / f"trace_{rank}", dump(entries, len(lasts)))
+    return folder / "in"
+
+
+@pytest.mark.parametrize("name", ["hung-16rank-gil-lock-a", "hung-16rank-gpu-error-a"])
+def test_the_injected_ranks_of_the_real_hangs(tmp_path, corpus, expected, name):
+    folder, want = corpus / "flight-recorder" / name, expected[f"flight-recorder/{name}"]
+    injected = json.loads(re.search(r"\[.*\]", (folder / "fault_injection.log").read_text())[0])
+    (finding,) = diagnose(analyse(tmp_path, *folder.glob("_dump_*")))
+    assert (finding.cause == "hang") is want["hung"]
+    assert finding.ranks == injected == want["injected_fault_ranks"]
+    assert set(finding.ranks) >= set(want["culprit_ranks_upstream_test"])
+    assert sorted(finding.ranks + finding.waiting_ranks) == want["ranks"]
+    assert [finding.group] == want["culprit_groups_upstream_test"]
+    assert f"nccl:{finding.operation}" == want["culprit_op_upstream_test"]
+
+
+@pytest.mark.parametrize(("log", "silent"), [("allreduce", 0), ("srun-dump-signal", 7)])
+def test_watchdog_logs_point_at_the_silent_rank(tmp_path, corpus, log, silent):
+    findings = diagnose(analyse(tmp_path, corpus / f"nccl-logs/torch-watchdog-timeout-{log}.log"))
+    assert (findings[0].cause, findings[0].operation) == ("hang", "all_reduce")
+    assert findings[0].time_lost_s == 600
+    assert {tuple(finding.ranks) for finding in findings} == {(silent,)}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize(
+    ("seed", "batched", "ahead", "options", "runs"),
+    [(1, False, 8, {}, []), (2, True, 10, {"buffer": 60}, HUNG)],
+)
+def test_each_fault_is_traced_to_its_rank(tmp_path, fault, seed, batched, ahead, options, runs):
+    job = Simulation(seed, dp=3, batched=batched, ahead=ahead)
+    culprit = job.random.randrange(job.world)
+    cause, inject = FAULTS[fault]
+    inject(job, culprit)
+    folder = job.advance().write(tmp_path / "in", **options)
+    assert verdicts(analyse(tmp_path, folder, runs=runs)) == [(cause, [culprit])]
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_healthy_job_dumped_rank_by_rank_is_no_hang(tmp_path, seed):
+    job, options = random_job(seed)
+    job.advance(30 * job.world)
+    for rank in job.random.sample(range(job.world), job.world):
+        job.advance(job.random.randrange(6)).write(tmp_path / "in", [rank], **options)
+    tables = analyse(tmp_path, tmp_path / "in")
+    assert tables.get("flight_recorder_summary")["pending"].any()
+    assert verdicts(tables) == []
+
+
+@pytest.mark.parametrize(
+    ("missing", "culprits"), [([5], [5]), ([4], [5]), ([0, 11], [5]), ([4, 5], [])]
+)
+def test_missing_dumps_never_get_an_innocent_rank_blamed(tmp_path, missing, culprits):
+    job = Simulation(3, dp=3)
+    FAULTS["cpu"][1](job, 5)
+    folder = job.advance().write(tmp_path / "in", set(range(job.world)) - set(missing))
+    assert verdicts(analyse(tmp_path, folder, runs=HUNG)) == [("hang", culprits)]
+
+
+def test_a_cut_dump_does_not_make_its_rank_look_late(tmp_path):
+    folder = last_calls(tmp_path, {}, {}, None, {})
+    (folder / "trace_1").write_bytes((folder / "trace_1").read_bytes()[:-60])
+    assert verdicts(analyse(tmp_path, folder, runs=HUNG)) == [("hang", [2])]
+
+
+@pytest.mark.parametrize("status", ["timeout", "stopped", "ok"])
+def test_a_run_that_was_advancing_is_no_hang(tmp_path, status):
+    folder = last_calls(tmp_path, {}, {}, None)
+    assert verdicts(analyse(tmp_path, folder, runs=[{"status": status}])) == []
+
+
+def test_a_dump_written_as_the_call_was_made_is_no_hang(tmp_path):
+    folder = last_calls(tmp_path, {}, {}, None)
+    assert verdicts(analyse(tmp_path / "later", folder)) == [("hang", [2])]
+    for path in folder.iterdir():
+        os.utime(path, ns=(START_NS, START_NS + 10**8))
+    assert verdicts(analyse(tmp_path / "at once", folder)) == []
+
+
+def test_a_call_that_all_entered_blames_nobody(tmp_path):
+    folder = last_calls(tmp_path, {}, {}, {})
+    assert verdicts(analyse(tmp_path / "unproven", folder)) == []
+    (finding,) = find_failures(analyse(tmp_path, folder, runs=HUNG))
+    assert (finding.ranks, finding.confidence) == ([], "low")
+    assert "TORCH_NCCL_ENABLE_TIMING" in finding.advice
+
+
+def test_the_gpu_that_never_started_a_call_that_timed_out(tmp_path):
+    running = {"state": "started", "retired": True}
+    assert verdicts(analyse(tmp_path, last_calls(tmp_path, running, {}, running))) == [
+        ("hang", [1])
+    ]
+
+
+def test_one_against_one_is_undecided_without_a_routine(tmp_path):
+    for rank, name in enumerate(["nccl:all_reduce", "nccl:broadcast"]):
+        write_dump(tmp_path / "in" / f"trace_{rank}", dump([entry(1, name, **QUEUED)]))
+    assert verdicts(analyse(tmp_path, tmp_path / "in")) == [("mismatch", [])]
+
+
+def test_one_against_one_is_decided_with_low_confidence_by_routine(tmp_path):
+    (finding,) = find_failures(analyse(tmp_path, last_calls(tmp_path, {"input_sizes": [[9]]}, {})))
+    assert (finding.cause, finding.ranks, finding.confidence) == ("mismatch", [0], "low")
+
+
+@pytest.mark.parametrize(("expected_by_0", "want"), [(5, []), (6, [("mismatch", [])])])
+def test_all_to_all_may_be_uneven_but_must_add_up(tmp_path, expected_by_0, want):
+    shares = [
+        {"name": "nccl:all_to_all", "input_sizes": [[sent]], "output_sizes": [[received]]}
+        for sent, received in ((3, expected_by_0), (5, 3))
+    ]
+    assert verdicts(analyse(tmp_path, last_calls(tmp_path, *shares))) == want
+
+
+def timeouts(ranks, **fields):
+    event = {"kind": "timeout", "seq": 9, "op": "all_reduce", "numel_in": 8, "group": "0"}
+    return [event | {"rank": rank, "group_rank": rank} | fields for rank in ranks]
+
+
+@pytest.mark.parametrize(
+    ("events", "want"),
+    [
+        (timeouts([0, 1, 3]), ("hang", [2])),
+        (timeouts([0, 1, 2]), ("hang", [])),
+        (timeouts([5]), ("hang", [])),
+        (timeouts([0, 1, 3]) + timeouts([2], numel_in=4), ("mismatch", [2])),
+        (timeouts([0]) + timeouts([1], kind="desync", state="missing"), ("hang", [1])),
+    ],
+)
+def test_watchdog_messages_alone(tmp_path, events, want):
+    assert verdicts(analyse(tmp_path, watchdog_events=events)) == [want]
+
+
+def test_the_benchmark_input_has_the_hang_it_says(tmp_path):
+    build = runpy.run_path(ROOT / "benchmarks/inputs/flight_recorder.py")["build"]
+    culprit = build(tmp_path / "in", scale=1 / 16, seed=3)
+    (finding,) = find_failures(analyse(tmp_path, tmp_path / "in"))
+    assert (finding.cause, finding.ranks, len(finding.waiting_ranks)) == ("hang", [culprit], 15)
+    assert finding.call_site.startswith("layers.py:")
