@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: setup run test lint
+.PHONY: setup run test test-slurm lint
 
 setup: $(VENV)/.installed
 
@@ -11,6 +11,7 @@ $(VENV)/.installed: envs/requirements.lock pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --requirement envs/requirements.lock
 	$(BIN)/python -m pip install --quiet --no-deps --no-build-isolation --editable .
+	$(BIN)/python -m compileall -q src
 	touch $@
 
 run: setup
@@ -18,6 +19,10 @@ run: setup
 
 test: setup
 	$(BIN)/python -m pytest $(ARGS)
+
+# As root on Debian. It refuses a machine that has a Slurm config of its own.
+test-slurm: setup
+	$(BIN)/python -m pytest -m slurm tests/slurm $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

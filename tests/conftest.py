@@ -1,11 +1,8 @@
 import json
-import subprocess
-import sys
-from functools import cache
 
 import pytest
 from hypothesis import HealthCheck, settings
-from support.needs import CORPUS, missing
+from support.needs import CORPUS, gpu_count, missing
 
 from ranktrace.programs import find_nsys
 
@@ -18,12 +15,6 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
-
-
-@cache
-def gpu_count():
-    code = "import torch; print(torch.cuda.device_count())"
-    return int(subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stdout)
 
 
 def pytest_runtest_setup(item):

@@ -7,13 +7,14 @@ import os
 import sys
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 
 from ranktrace import __version__
-from ranktrace.bundle import DEFAULT_CONFIG, PROJECT_CONFIG
+from ranktrace.bundle import DEFAULT_CONFIG, PROJECT_CONFIG, SLURM_PROFILE
 from ranktrace.config import Config, load_config, nccl_debug
 from ranktrace.errors import RanktraceError, UsageError, report
 from ranktrace.files import STAGE_CODE, code_digest, digest, write_whole
@@ -24,8 +25,6 @@ from ranktrace.plan.model import Launch, Plan
 from ranktrace.results_folder import ResultsFolder, claim
 from ranktrace.stage import OWNER_VARIABLE
 from ranktrace.worker import gpus
-
-T = TypeVar("T")
 
 RESULTS = Path("results")
 PLAN_VARIABLE = "RANKTRACE_PLAN"
@@ -92,9 +91,17 @@ class Campaign:
         }.get(stage)
         return digest([code_digest(*STAGE_CODE[stage]), json.dumps(settings, sort_keys=True)])
 
-    def start(self) -> None:
+    def start(self, workflow: Any) -> None:
         """Called once there are jobs to run. They read the plan from its file."""
-        _or_exit(lambda: write_whole(self.folder.plan, msgspec.json.encode(self.plan)))
+        with _one_message():
+            if workflow.non_local_exec != self.plan.on_slurm:
+                raise UsageError(
+                    f"for Slurm, use `ranktrace run --slurm` or `--profile {SLURM_PROFILE}`"
+                )
+            if not self.plan.on_slurm:
+                _refuse_what_cannot_run(_pending(self.plan))
+            claim(self.folder.root)
+            write_whole(self.folder.plan, msgspec.json.encode(self.plan))
         os.environ[PLAN_VARIABLE] = str(self.folder.plan)
         if not self.plan.on_slurm:
             os.environ[OWNER_VARIABLE] = str(os.getpid())
@@ -104,7 +111,8 @@ def for_workflow(workflow: Any, user_env: Mapping[str, str]) -> Campaign:
     if not workflow.is_main_process:
         # A Slurm job parses the Snakefile again, on a machine that would plan differently.
         return Campaign(Plan.read(Path(os.environ[PLAN_VARIABLE])))
-    return Campaign(_or_exit(lambda: _plan_for(workflow, user_env)))
+    with _one_message():
+        return Campaign(_plan_for(workflow, user_env))
 
 
 def config_files(named: Sequence[Path]) -> list[Path]:
@@ -139,22 +147,18 @@ def _plan_for(workflow: Any, user_env: Mapping[str, str]) -> Plan:
     # Snakemake has read these files too, but as ordinary YAML, in which `ON` is a boolean.
     settings = workflow.config_settings
     config = load_config(config_files(settings.configfiles), settings.config)
-    on_slurm = _uses_slurm(workflow)
+    # The executor is not known while the Snakefile is parsed, so the profile sets this resource.
+    on_slurm = "slurm" in workflow.resource_settings.resources
     plan = make_plan(config, RESULTS, on_slurm, user_env)
-    pending = [p for p in plan.launches if not (plan.folder.receipts(p.run) / p.receipt).exists()]
-    for warning in dict.fromkeys(_warnings(config, pending, on_slurm)):
+    for warning in dict.fromkeys(_warnings(config, _pending(plan), on_slurm)):
         print(f"ranktrace: warning: {warning}", file=sys.stderr)
-    if workflow.executor_plugin is not None and not workflow.dryrun:
-        if not on_slurm:
-            _refuse_what_cannot_run(pending)
-        claim(plan.folder.root)
-        if not (plan.folder.public / "manifest.json").exists():
-            plan.folder.done("publish").unlink(missing_ok=True)
+    if not (plan.folder.public / "manifest.json").exists():
+        plan.folder.done("publish").unlink(missing_ok=True)
     return plan
 
 
-def _uses_slurm(workflow: Any) -> bool:
-    return bool(workflow.non_local_exec)
+def _pending(plan: Plan) -> list[Launch]:
+    return [p for p in plan.launches if not (plan.folder.receipts(p.run) / p.receipt).exists()]
 
 
 def _warnings(config: Config, pending: list[Launch], on_slurm: bool) -> Iterator[str]:
@@ -184,9 +188,10 @@ def _refuse_what_cannot_run(pending: list[Launch]) -> None:
             raise UsageError(f"debug config {needing[0]} requires ebpf, but {reason}")
 
 
-def _or_exit(work: Callable[[], T]) -> T:
-    """Snakemake would wrap an exception in a traceback, and turn any exit status into 1."""
+@contextmanager
+def _one_message() -> Iterator[None]:
+    """Snakemake would wrap an exception in a traceback, and turn its exit status into 1."""
     try:
-        return work()
+        yield
     except (RanktraceError, OSError) as error:
-        os._exit(report(error))
+        sys.exit(report(error))

@@ -4,8 +4,13 @@ import json
 import os
 import subprocess
 import sys
+import sysconfig
+import time
+import venv
 from pathlib import Path
 from textwrap import dedent
+
+import psutil
 
 RANKTRACE = [sys.executable, "-m", "ranktrace"]
 
@@ -31,3 +36,36 @@ def run_campaign(folder, yaml_text, *arguments, env=None, status=0):
 
 def public_json(results, name):
     return json.loads(Path(results, "public", name).read_text(encoding="utf-8"))
+
+
+def attempts(results):
+    """How often each run has been launched."""
+    specs = Path(results, "private", "captures").glob("*/control/spec.json")
+    return {spec.parents[1].name: json.loads(spec.read_text())["attempt"] for spec in specs}
+
+
+def processes_in(folder):
+    """Whatever still runs with its working folder there."""
+    found = []
+    for process in psutil.process_iter(["cwd", "status"]):
+        inside = process.info["cwd"] and Path(process.info["cwd"]).is_relative_to(folder)
+        if inside and process.info["status"] != psutil.STATUS_ZOMBIE and process.pid != os.getpid():
+            found.append(process)
+    return found
+
+
+def wait_for(condition, patience_s=300):
+    deadline = time.monotonic() + patience_s
+    while not condition():
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.05)
+
+
+def bare_python(folder, packages):
+    """A virtual environment that has only these of our installed packages."""
+    venv.create(folder, symlinks=True)
+    (site,) = Path(folder).glob("lib/python*/site-packages")
+    for entry in Path(sysconfig.get_path("purelib")).iterdir():
+        if packages(entry.name.lower()):
+            (site / entry.name).symlink_to(entry)
+    return Path(folder, "bin", "python")

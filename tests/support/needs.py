@@ -2,6 +2,9 @@
 
 import os
 import shutil
+import subprocess
+import sys
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -15,6 +18,12 @@ def missing(reason):
     if os.environ.get("RANKTRACE_TESTS_STRICT"):
         pytest.fail(f"required in CI: {reason}")
     pytest.skip(reason)
+
+
+@cache
+def gpu_count():
+    code = "import torch; print(torch.cuda.device_count())"
+    return int(subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stdout)
 
 
 def need_program(name):

@@ -7,10 +7,27 @@ from collections.abc import Iterator, Mapping
 from ranktrace.config.values import nearest
 
 _LEVELS = ("NONE", "VERSION", "WARN", "INFO", "ABORT", "TRACE")
-_SUBSYSTEMS = (
-    "INIT COLL P2P SHM NET GRAPH TUNING ENV ALLOC ALLOC_HOST CALL PROXY NVLS BOOTSTRAP REG PROFILE "
-    "RAS DESTROY ALL"
-).split()
+_SUBSYSTEMS = [
+    "INIT",
+    "COLL",
+    "P2P",
+    "SHM",
+    "NET",
+    "GRAPH",
+    "TUNING",
+    "ENV",
+    "ALLOC",
+    "ALLOC_HOST",
+    "CALL",
+    "PROXY",
+    "NVLS",
+    "BOOTSTRAP",
+    "REG",
+    "PROFILE",
+    "RAS",
+    "DESTROY",
+    "ALL",
+]
 
 
 def normalized(env: Mapping[str, str | None]) -> dict[str, str | None]:

@@ -138,6 +138,14 @@ CLOCK_PROBES = Table(
 # What the config told the probe to measure, by rank and group, written by the launcher.
 PROBE_PLAN = Table(
     "probe_plan",
-    {"rank": INT, "op": WORD, "dtype": WORD, "bytes": INT, "nranks": INT, "warmups": INT, "iterations": INT,},
+    {
+        "rank": INT,
+        "op": WORD,
+        "dtype": WORD,
+        "bytes": INT,
+        "nranks": INT,
+        "warmups": INT,
+        "iterations": INT,
+    },
     public=False,
 )

@@ -7,7 +7,6 @@ import os
 import select
 import sys
 import threading
-import time
 from typing import Callable
 
 from . import dumps
