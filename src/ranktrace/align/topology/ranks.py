@@ -7,6 +7,7 @@ from collections import Counter, defaultdict
 import polars as pl
 
 from ranktrace.align.topology.jobs import Job, Process
+from ranktrace.limits import MAX_RANKS
 from ranktrace.store import Tables
 
 # For each device, or for None where none was named, the ranks that something claims.
@@ -52,7 +53,7 @@ def _settle(process: Process, claims: _Claims) -> None:
 def _rank_by_world(job: Job, stated_sizes: set[int]) -> None:
     members = [process for process in job.processes if process.communicators]
     size = max((process.largest for process in members), default=0)
-    if not size or (stated_sizes and size not in stated_sizes):
+    if not 0 < size <= MAX_RANKS or (stated_sizes and size not in stated_sizes):
         return
     claims: list[_Claims] = []
     owners = defaultdict(set)
@@ -65,7 +66,7 @@ def _rank_by_world(job: Job, stated_sizes: set[int]) -> None:
         for row in rows:
             if (rank := row["comm_rank"]) is None:
                 continue
-            if process.rank_on(row["device"]) not in (None, rank):
+            if rank >= size or process.rank_on(row["device"]) not in (None, rank):
                 return
             claims[-1][row["device"]].add(rank)
             owners[rank].add((process.host, process.pid))

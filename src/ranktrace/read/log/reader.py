@@ -27,7 +27,7 @@ _WATCHDOG = re.compile(watchdog.TRIGGER)
 _QUOTING = re.compile(f"{names.TRIGGER}|{names.QUOTING}|connect")
 _BANNER = re.compile(r"[NR]CCL version (?:: )?\d.*")
 # Nothing marks the further lines of a WARN, and a program's own output must not be taken for them.
-_WARN_GOES_ON = r"This is usually caused by|Disable NVLS|Do not force-enable|Please "
+_WARN_GOES_ON = r"This is usually caused by|Disable NVLS|Do not force-enable"
 _TEXT_COLUMNS = {
     "line": pl.UInt32(),
     **{name: NCCL_DEBUG_EVIDENCE.schema[name] for name in ("kind", "rank", "op", "evidence")},
