@@ -42,11 +42,11 @@ def _add_processes(tables: Tables, out: TableWriter, job: Job) -> None:
     rows = []
     for process in job.processes:
         devices = {row["device"] for row in process.communicators} - {None}
-        only = (devices.pop() if len(devices) == 1 else None, process.rank)
+        only = devices.pop() if len(devices) == 1 else None
         rows += [
             {"rank": rank, "host": process.host, "pid": process.pid, "device": device}
             | {"world_size": job.world_size, "source": "nccl_log", "file": process.file}
-            for device, rank in list(process.ranks_by_device.items()) or [only]
+            for device, rank in [*process.ranks_by_device.items(), (only, process.rank)]
             if rank is not None and rank not in placed
         ]
     if rows:

@@ -33,7 +33,7 @@ class Hosts:
         clean = self._clean[pid]
         for name, lines in clean.most_common(8):
             alike = token.endswith(name) or name.endswith(token)
-            if alike and name != token and lines > _RARER * clean[token]:
+            if alike and name != token and lines > max(_RARER * clean[token], int(tearing)):
                 return self._known(name)
         if tearing and (clean[token] if clean else self._seen[pid][token] - 1) < 2:
             return None
