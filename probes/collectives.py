@@ -10,6 +10,7 @@ import json
 import os
 import socket
 import time
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -207,6 +208,7 @@ def measurements(args: argparse.Namespace, device: torch.device) -> Iterator[dic
     groups = [(dist.group.WORLD, list(range(dist.get_world_size())))]
     groups += [(dist.new_group(members), sorted(members)) for members in args.groups]
     numbers = count()
+    messages: Counter[str] = Counter()
     for (group, members), op, name, size in product(groups, args.ops, args.dtypes, args.sizes):
         if dist.get_rank() not in members:
             continue
@@ -215,6 +217,11 @@ def measurements(args: argparse.Namespace, device: torch.device) -> Iterator[dic
         case = Case(group, members, dtype, max(1, size // dtype.itemsize // shares), device)
         for iteration in range(args.warmups + args.iterations):
             if row := measure(case, op, iteration, next(numbers)):
+                # Gloo's counter includes sends and receives, and the Flight Recorder's does not.
+                if row["peer"] is not None:
+                    messages[row["group"]] += 1
+                elif device.type == "cpu":
+                    row["seq"] -= messages[row["group"]]
                 yield {**row, "iteration": iteration, "warmup": iteration < args.warmups}
 
 

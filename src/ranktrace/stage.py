@@ -19,7 +19,7 @@ from ranktrace.plan.model import Plan
 
 OWNER_VARIABLE = "RANKTRACE_OWNER_PID"
 
-_OWNER_POLL_S = 0.2
+_OWNER_POLL_S = 0.5
 
 
 def launch(plan: Plan, run: str, attempt: str = "1") -> None:

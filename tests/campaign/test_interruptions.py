@@ -80,7 +80,7 @@ def test_each_signal_ends_the_workers_and_no_finished_launch_is_repeated(tmp_pat
                 attempts(results).get("second") == attempt
                 and (results / "private/captures/second/control/rank_1").exists()
             )
-        )  # noqa: B023
+        )
         stop(process, tmp_path)
         assert process.wait() != 0, name
         wait_for(lambda: not processes_in(tmp_path), 60)

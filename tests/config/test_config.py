@@ -44,7 +44,7 @@ def test_every_key_is_documented():
         for name, field in models.pop().model_fields.items():
             keys.add(name)
             models += _models_in(field.annotation)
-    assert not {key for key in keys if not re.search(rf"`(\w+\.)*{key}`", text)}
+    assert not {key for key in keys if not re.search(rf"`(\w+\.)*{key}[`.]", text)}
 
 
 def test_values_stay_as_typed(load):

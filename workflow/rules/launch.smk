@@ -4,9 +4,9 @@ rule launch_run:
         str(folder.receipts("{run}") / "{number}.json"),
     log:
         str(folder.log("launch.{run}.{number}")),
+    priority: lambda wildcards: campaign.priority(wildcards.run)
     # The second attempt launches nothing: it records how Slurm ended the first.
     retries: int(campaign.plan.on_slurm)
-    priority: lambda wildcards: campaign.priority(wildcards.run)
     conda:
         "../../envs/ranktrace.yaml"
     threads: 1 if campaign.plan.on_slurm else workflow.cores

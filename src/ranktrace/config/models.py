@@ -86,9 +86,9 @@ class Workload(Section):
 
 
 class Probe(Section):
-    ops: Choices[Op] = Field(["all_reduce"], min_length=1)
-    sizes: Choices[Size] = Field([4 << 10, 1 << 20, 64 << 20], min_length=1)
-    dtypes: Choices[Dtype] = Field(["float32"], min_length=1)
+    ops: Choices[Op] = Field(default=["all_reduce"], min_length=1)
+    sizes: Choices[Size] = Field(default=[4 << 10, 1 << 20, 64 << 20], min_length=1)
+    dtypes: Choices[Dtype] = Field(default=["float32"], min_length=1)
     warmups: CountOrZero = 2
     iterations: Count = 10
     groups: list[Annotated[Choices[CountOrZero], Field(min_length=2)]] = []

@@ -7,27 +7,10 @@ from collections.abc import Iterator, Mapping
 from ranktrace.config.values import nearest
 
 _LEVELS = ("NONE", "VERSION", "WARN", "INFO", "ABORT", "TRACE")
-_SUBSYSTEMS = [
-    "INIT",
-    "COLL",
-    "P2P",
-    "SHM",
-    "NET",
-    "GRAPH",
-    "TUNING",
-    "ENV",
-    "ALLOC",
-    "ALLOC_HOST",
-    "CALL",
-    "PROXY",
-    "NVLS",
-    "BOOTSTRAP",
-    "REG",
-    "PROFILE",
-    "RAS",
-    "DESTROY",
-    "ALL",
-]
+_SUBSYSTEMS = (
+    *("INIT", "COLL", "P2P", "SHM", "NET", "GRAPH", "TUNING", "ENV", "ALLOC", "ALLOC_HOST", "CALL"),
+    *("PROXY", "NVLS", "BOOTSTRAP", "REG", "PROFILE", "RAS", "DESTROY", "ALL"),
+)
 
 
 def normalized(env: Mapping[str, str | None]) -> dict[str, str | None]:
@@ -52,7 +35,7 @@ def warnings(env: Mapping[str, str | None]) -> Iterator[str]:
         yield "NCCL_DEBUG_SUBSYS has no effect unless NCCL_DEBUG is INFO or TRACE"
 
 
-def _unknown(what: str, word: str, valid: tuple[str, ...] | list[str]) -> str:
+def _unknown(what: str, word: str, valid: tuple[str, ...]) -> str:
     guess = nearest(word, valid)
     hint = f"did you mean {guess}?" if guess else f"known: {', '.join(valid)}"
     return f"unknown {what} {word!r}; {hint}"

@@ -107,6 +107,8 @@ class Agent:
     def _watch_workers(self) -> None:
         # Before the beats are read: a worker writes its last one just before it goes.
         gone = {r for r, p in self._workers.items() if p and not processes.is_alive(p)} - self._gone
+        if not gone and not self._waiting and len(self._workers) == self._spec["nproc_per_node"]:
+            return
         beats = self._beats()
         for rank in beats.keys() - self._workers.keys():
             self._workers[rank] = self._find(beats[rank]["pid"])

@@ -9,7 +9,6 @@ import time
 from contextlib import suppress
 from typing import IO, Any
 
-_PING_EVERY_S = 0.1
 _LOST_AFTER_S = 60
 _FINISH_PATIENCE_S = 300
 
@@ -25,7 +24,6 @@ class Agents:
             # Out of reach of a signal to our process group: it has to outlive us.
             start_new_session=True,
         )
-        self._pinged = 0.0
         self._heard: dict[int, float] = {}
         self._best: dict[int, dict[str, Any]] = {}
         self._listener = threading.Thread(target=self._listen, daemon=True)
@@ -37,9 +35,7 @@ class Agents:
             self._process.stdin.write(f"{text}\n".encode())
 
     def ping(self) -> None:
-        if time.monotonic() - self._pinged >= _PING_EVERY_S:
-            self._pinged = time.monotonic()
-            self.order(f"ping {time.time_ns()}")
+        self.order(f"ping {time.time_ns()}")
 
     def lost(self) -> list[int]:
         """Nodes that answered once and no longer do."""

@@ -116,7 +116,7 @@ def probe_args(probe: dict[str, Any], folder: Path) -> list[str]:
 
 
 def recorder_environment(launch: Launch, folder: Path) -> dict[str, str]:
-    """Each setting under its current and its older name, since we do not know the workers' torch."""
+    """Each setting under its current and its older name: the workers' torch can be any."""
     size = str(launch.flight_recorder_entries)
     env = {"TORCH_FR_BUFFER_SIZE": size, "TORCH_NCCL_TRACE_BUFFER_SIZE": size}
     if launch.flight_recorder_entries:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-_SHORTEST_HANG_S = 2.0
+_SHORTEST_HANG_S = 3.0
 # A pause this many times the longest so far is not the job's usual pace.
 _UNUSUAL = 3
 

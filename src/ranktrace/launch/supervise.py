@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import subprocess
+import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -17,7 +18,7 @@ from ranktrace.launch.progress import Progress
 from ranktrace.plan.model import Launch, Status
 from ranktrace.worker.control import Control
 
-_TICK_S = 0.2
+_TICK_S = 0.5
 _DUMP_PATIENCE_S = 5
 _MOST_STALL_DUMPS = 20
 # Time for torchrun to notice a failure and report it, before we end the other nodes.
@@ -58,6 +59,9 @@ class Supervisor:
         self._ready_at: float | None = None
         self._failed_at: float | None = None
         self._stop_sent = False
+        # `Popen.wait` with a timeout polls, on cores that the workers are being timed on.
+        self._exited = threading.Event()
+        threading.Thread(target=self._await_exit, daemon=True).start()
 
     def run(self) -> Ending:
         while not self._job_ended(_TICK_S):
@@ -87,10 +91,12 @@ class Supervisor:
         self._agents.order("terminate")
         self._job_ended(_DUMP_PATIENCE_S + 1)
 
+    def _await_exit(self) -> None:
+        self._job.wait()
+        self._exited.set()
+
     def _job_ended(self, patience_s: float) -> bool:
-        with suppress(subprocess.TimeoutExpired):
-            self._job.wait(patience_s)
-        return self._job.returncode is not None
+        return self._exited.wait(patience_s)
 
     def _observe(self, now: float) -> None:
         if self._launch.nodes > 1:
@@ -164,9 +170,9 @@ class Supervisor:
         self._agents.order("stacks")
 
     def _end(self, ending: Ending, trigger: str) -> Ending:
-        """Every rank is dumped before any is signalled: a peer's death makes a rank look healthy."""
+        """Every rank is dumped before any is signalled: a peer's death makes one look healthy."""
         self._dump(trigger)
-        self._job_ended(_TICK_S * 2)
+        self._job_ended(_TICK_S)
         self._agents.order("terminate")
         self._job_ended(_EXIT_PATIENCE_S if self._agents.lost() else self._exit_patience_s())
         return ending

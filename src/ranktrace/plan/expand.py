@@ -62,7 +62,8 @@ def _launch(
         flight_recorder_entries=config.flight_recorder.buffer_size if debug.flight_recorder else 0,
         instruments={name: getattr(config, name).model_dump() for name in debug.all_instruments},
         required=list(debug.required),
-        **settings.model_dump() | {"python": _absolute(settings.python)},
+        python=_absolute(settings.python),
+        **settings.model_dump(exclude={"python"}),
     )
     installation = software.inspect(launch, on_slurm)
     entry = installation.module_file or (program.script and Path(program.script))

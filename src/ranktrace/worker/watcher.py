@@ -15,7 +15,7 @@ from .identity import Identity
 from .session import Session
 from .steps import Steps
 
-_TICK_S = 0.25
+_TICK_S = 0.5
 _DISTRIBUTED = os.path.join("torch", "distributed", "")  # noqa: PTH118
 
 
