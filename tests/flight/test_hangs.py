@@ -172,4 +172,12 @@ def test_the_benchmark_input_has_the_hang_it_says(tmp_path):
     culprit = build(tmp_path / "in", scale=1 / 16, seed=3)
     (finding,) = find_failures(analyse(tmp_path, tmp_path / "in"))
     assert (finding.cause, finding.ranks, len(finding.waiting_ranks)) == ("hang", [culprit], 15)
+    assert finding.operation in ("all_gather", "reduce_scatter")
     assert finding.call_site.startswith("layers.py:")
+
+
+def test_a_stack_alone_does_not_show_that_an_nccl_rank_is_not_waiting(tmp_path):
+    folder = last_calls(tmp_path, {}, {}, None, {})
+    (folder / "trace_3").unlink()
+    stack = [{"rank": 3, "is_main": True, "depth": 0, "function": "log", "filename": "train.py"}]
+    assert verdicts(analyse(tmp_path, folder, stacks=stack)) == [("hang", [2])]

@@ -11,7 +11,13 @@ from ranktrace.diagnose.failures.job import Job
 from ranktrace.diagnose.failures.mismatch import ADVICE as MISMATCH_ADVICE
 from ranktrace.diagnose.failures.stacks import Stack
 from ranktrace.diagnose.failures.waits import WaitGraph
-from ranktrace.diagnose.failures.wording import EVIDENCE_ROWS, name_call, name_ranks, sentences
+from ranktrace.diagnose.failures.wording import (
+    EVIDENCE_ROWS,
+    name_awaited,
+    name_call,
+    name_ranks,
+    sentences,
+)
 from ranktrace.findings import Confidence, Finding
 from ranktrace.ops import POINT_TO_POINT
 
@@ -158,7 +164,7 @@ def find_deserters(job: Job) -> Finding | None:
         return None
     ranks = ranks or finished
     call = next((wait.call for wait in graph.needed_by.get(ranks[0], ())), None)
-    needed = f"{name_call(call)} on rank {call.rank}" if call else "a call"
+    needed = name_awaited(call) if call else "a call"
     return Finding(
         cause="mismatch",
         ranks=ranks,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
@@ -16,6 +15,7 @@ from ranktrace.diagnose.failures.undecided import undecided_hang
 from ranktrace.diagnose.failures.waits import Wait, WaitGraph
 from ranktrace.diagnose.failures.wording import (
     EVIDENCE_ROWS,
+    name_awaited,
     name_call,
     name_ranks,
     sentences,
@@ -131,23 +131,30 @@ def _finding(graph: WaitGraph, roots: _Roots, culprits: set[int]) -> Finding:
 
 
 def _first_needing(graph: WaitGraph, ranks: list[int]) -> Wait:
-    """Of the operations that lack these ranks, the one that most callers reached first."""
+    """Of the operations that lack these ranks, the one that they would have come to next."""
     lacking = {wait: None for rank in ranks for wait in graph.needed_by[rank]}
-    votes = Counter(
+    reached = {
         next((wait for wait in map(graph.wait_of, calls) if wait in lacking), None)
         for calls in graph.job.pending.values()
+    }
+    # A receive can be posted long ahead, so its age says little.
+    return min(
+        lacking,
+        key=lambda wait: (
+            wait not in reached,
+            not wait.call.key,
+            wait.call.peer is None,
+            wait.call.created_ns or 0,
+        ),
     )
-    # A wait whose partner is unrecorded is the weakest proof.
-    return max(lacking, key=lambda w: (bool(w.call.key) or w.call.peer is not None, votes[w]))
 
 
 def _never_entered(wait: Wait, ranks: list[int]) -> str:
     lacking = [rank for rank in ranks if rank in wait.needs]
     verb = "answered" if wait.call.is_p2p else "entered"
-    whose = f" on {name_ranks(wait.ranks)}" if wait.call.is_p2p else ""
     rest = sorted(set(ranks) - set(lacking))
     also = f"; other calls wait in the same way for {name_ranks(rest)}" if rest else ""
-    return f"{name_ranks(lacking)} never {verb} {name_call(wait.call)}{whose}{also}"
+    return f"{name_ranks(lacking)} never {verb} {name_awaited(wait.call)}{also}"
 
 
 def _idle(graph: WaitGraph) -> list[_Roots]:
@@ -235,7 +242,10 @@ def _silent(graph: WaitGraph) -> list[_Roots]:
         "most likely dead or stuck before the call"
     )
     sure = len(ranks) == 1 and (len(job.pending) > 1 or job.status is not None)
-    return [_Roots(ranks, wait.call, statement, _SILENT, "medium" if sure else "low")]
+    roots = _Roots(ranks, wait.call, statement, _SILENT, "medium" if sure else "low")
+    if stack := job.stacks.get(ranks[0]):
+        roots.call_site, roots.evidence = stack.call_site, [stack.evidence]
+    return [roots]
 
 
 def _never_started(graph: WaitGraph) -> list[_Roots]:

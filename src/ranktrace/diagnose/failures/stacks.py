@@ -75,7 +75,9 @@ def _describe(frames: list[dict[str, Any]]) -> Stack:
         blocked_in = "wait"
     shown = own or frames[0]
     return Stack(
-        call_site=own and describe_frame(own["filename"], own["line"], own["function"] or ""),
+        call_site=describe_frame(own["filename"], own["line"], own["function"] or "")
+        if own
+        else None,
         blocked_in=blocked_in,
         peer=next((frame["peer"] for frame in c10d if frame["peer"] is not None), None),
         is_final=frames[0]["trigger"] in _FINAL,

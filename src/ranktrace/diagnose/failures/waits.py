@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -65,8 +65,15 @@ class WaitGraph:
         """Whether the evidence shows what the rank was doing."""
         job = self.job
         finished = rank in job.endings and job.endings[rank].fate is Fate.FINISHED
-        known = (job.dumped, job.stacks, job.pending, job.watchdog.missing)
+        known = (job.dumped, self._telling_stacks, job.pending, job.watchdog.missing)
         return finished or any(rank in ranks for ranks in known)
+
+    @cached_property
+    def _telling_stacks(self) -> Collection[int]:
+        """Under NCCL a rank can wait at any line, for its GPU. Our worker would dump that one."""
+        job = self.job
+        nccl = job.watchdog.fired or any(dump["backend"] != "gloo" for dump in job.dumps)
+        return () if nccl and job.status is None else job.stacks
 
     def _for_group(self, group: str, seq: int, calls: list[Call]) -> Wait:
         wait = Wait(calls)

@@ -41,6 +41,13 @@ def name_call(call: Call) -> str:
     return " ".join(words)
 
 
+def name_awaited(call: Call) -> str:
+    """As the rank that it waits for sees it."""
+    if not call.is_p2p:
+        return name_call(call)
+    return f"rank {call.rank}'s {'send or receive' if call.op in ('wait', None) else call.op}"
+
+
 def sentences(*parts: str | None) -> str:
     """Each part as a sentence. One that starts with an operation's name keeps its spelling."""
     return " ".join(

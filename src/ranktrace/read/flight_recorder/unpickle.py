@@ -44,7 +44,7 @@ _DAMAGE = (pickle.UnpicklingError, EOFError, ValueError, TypeError, AttributeErr
 
 class _Unpickler(pickle.Unpickler):
     # BINPERSID is inserted after each tuple, and hands it to this.
-    persistent_load = staticmethod(list)  # type: ignore[assignment]
+    persistent_load: Any = staticmethod(list)
 
     def find_class(self, module: str, name: str) -> Any:
         raise AssertionError("lookups are refused before unpickling")
