@@ -102,3 +102,10 @@ def test_a_fault_in_the_sanitizer_publishes_nothing(tmp_path, monkeypatch):
     with pytest.raises(GateError, match=r"evidence\.csv, row 2, column evidence: a host"):
         publish_tables(tmp_path, nccl_debug_evidence=rows)
     assert snapshot(tmp_path / "public") == before
+
+
+def test_a_name_that_resembles_a_stand_in_is_told_from_one(tmp_path):
+    names = make_names(host=["lab-host-12"], user=["email"])
+    (tmp_path / "t.csv").write_text("note\n<email> host-12\nlab-host-12\n")
+    (leak,) = find_leaks(tmp_path, ["t.csv"], names, [])
+    assert leak.place == "row 2, column note"

@@ -8,7 +8,7 @@ from ranktrace.publish.leaks import find_leaks
 
 NAMES = {
     "host": ["kestrel-07.ops.quarry.example", "kestrel-070", "tarn", "compute-blue-pool-12"],
-    "user": ["mwanjiru", "odo"],
+    "user": ["mwanjiru", "odo", "Émilienne"],
     "path": ["/vault/deep field/run"],
     "job": ["8841207"],
     "secret": ["plum-tree-9-lantern"],
@@ -75,6 +75,8 @@ HIDDEN = {
     "NCCL_COMM_ID set by environment to lab:1": "NCCL_COMM_ID set by environment to <hidden>",
     "NCCL_SITE set by environment to moon base.": "NCCL_SITE set by environment to <hidden>.",
     "with WANDB_PROJECT=moon": "with WANDB_PROJECT=<hidden>",
+    "`LAB_TAGS=moon,base`.": "`LAB_TAGS=<hidden>`.",
+    "by Émilienne or émilienne": "by <user> or <user>",
 }
 
 INTACT = [
@@ -123,6 +125,7 @@ def test_ordinary_names_garble_nothing():
         *INTACT[5:],
         "op 0 root 0 rank 0 nNodes 1 nvmlDev 0 on GPU 0, one gpu per node",
         "the root cause is on rank 0, on node 1, as rank 2 says; ncclDevKernel_vm_gpu",
+        "it belongs to another user: run as root",
     ]
     assert scrub_all(make_sanitizer(**ORDINARY), evidence) == evidence
 

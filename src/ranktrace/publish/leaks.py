@@ -54,7 +54,7 @@ _SHAPES = {
 _ANY_SHAPE = "|".join(_SHAPES.values())
 _STAND_IN = re.compile(
     r"<(?:host|user|path|ptr|address|loopback|interface|domain|url|email|secret|job|id|hidden)>"
-    r"|(?:host|machine|comm|pid|bus|id|dir|range|frame)-[1-9][0-9]*(?![0-9.:]?[0-9])"
+    r"|(?:host|machine|comm|pid|bus|id|dir|range|frame)-[1-9][0-9]*"
 )
 _SHA256 = re.compile(r'"[0-9a-f]{64}"|"digest": "[0-9a-f]+"')
 _KINDS = {
@@ -87,13 +87,10 @@ def find_leaks(
     def search(file: str, texts: Texts) -> Iterator[Leak]:
         for value, column in in_evidence.suspects(texts.values):
             detector = in_evidence if _is_free_text(Path(file).stem, column) else elsewhere
-            # A letter, so that taking a stand-in out makes no new word or number.
-            text = _STAND_IN.sub("Q", _SHA256.sub("", value) if file == MANIFEST else value)
+            text = _SHA256.sub("", value) if file == MANIFEST else value
             for what, match in detector.matches(text, column):
-                shown = what if what.startswith("a secret") else f"{what} ({match.strip()!r})"
-                yield Leak(
-                    file, texts.place(column, value if column else text, match.strip()), shown
-                )
+                shown = what if what.startswith("a secret") else f"{what} ({match!r})"
+                yield Leak(file, texts.place(column, text, match), shown)
 
     def leaks_in(name: str) -> Iterator[Leak]:
         path = folder / name
@@ -153,14 +150,18 @@ class _Detector:
 
     def matches(self, text: str, column: str | None) -> Iterator[tuple[str, str]]:
         lower = text.translate(_ASCII_LOWER)
+        stand_ins = " ".join(set(_STAND_IN.findall(text)))
+        # A letter, so that taking a stand-in out makes no new word or number.
+        whole_text, text = text, _STAND_IN.sub("Q", text)
         for name, what in self._anywhere.items():
-            if (at := lower.find(name)) >= 0:
-                yield what, text[at : at + len(name)]
+            at = lower.find(name)
+            if at >= 0 and (name not in stand_ins or name in text.lower()):
+                yield what, whole_text[at : at + len(name)]
         if self._word and (word := re.search(self._word, text, re.ASCII)):
             yield self._words[word[1].lower()], word[1]
         for what, shape in _SHAPES.items():
             if match := re.search(shape, text):
-                yield what, match[0]
+                yield what, match[0].strip()
         for number, pattern in enumerate(self._patterns, 1):
             for match in pattern.finditer(text):
                 if match[0] and not self._is_ours(match, column):

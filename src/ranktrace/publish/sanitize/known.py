@@ -18,11 +18,12 @@ _DOMAIN = rf"(?:\.(?!{_EXTENSIONS}(?![\w-]))[a-z][a-z0-9-]*)*"
 _NAME = r"[A-Za-z0-9](?:[A-Za-z0-9_.-]*[A-Za-z0-9])?"
 _HOSTLIKE = re.compile(r"(?=.*[0-9])[A-Za-z][A-Za-z0-9.-]{2,}")
 _SHORTEST_FRAGMENT = 8
+_LONGEST_HOST = 255
 
 
 def host_rules(names: PrivateNames, aliases: Aliases) -> list[Rule]:
     known = {host.lower() for host in names.hosts}
-    distinctive = having(Strength.DISTINCTIVE, known)
+    distinctive = having(Strength.DISTINCTIVE, _spellings(names.hosts))
     ordinary = having(Strength.ORDINARY, names.hosts)
     every_host = "\n".join(distinctive)
 
@@ -58,7 +59,7 @@ def host_rules(names: PrivateNames, aliases: Aliases) -> list[Rule]:
         first = match[0].partition(".")[0]
         return aliases.host(first) if first.lower() in known else "<host>"
 
-    label = r"[A-Za-z0-9][A-Za-z0-9-]*"
+    label = r"[A-Za-z0-9][A-Za-z0-9-]{0,62}"
     return [
         _PrefixRule(known, aliases),
         Rule(
@@ -66,7 +67,7 @@ def host_rules(names: PrivateNames, aliases: Aliases) -> list[Rule]:
             alias,
             names=distinctive,
         ),
-        *_word_rules(known, alias, _DOMAIN),
+        *_word_rules(names.hosts, alias, _DOMAIN),
         Rule(
             r"(?:(?i:\bon|\bhosts?|\bhostname|\bmachine) |@)"
             rf"(?P<it>(?P<name>{any_of(ordinary)}){_DOMAIN})(?![\w/-]|[ .]\d| ranks?\b)",
@@ -93,7 +94,7 @@ def host_rules(names: PrivateNames, aliases: Aliases) -> list[Rule]:
         ),
         Rule(rf"(?<![\w.-])(?:{label}\.)+(?:com|org|edu|gov|mil|localdomain)(?![\w(-])", qualified),
         Rule(
-            rf"(?<![\w.-])(?:{label}[0-9-][A-Za-z0-9]*(?:\.[a-z][a-z0-9-]*)*|{label}(?:\.{label})*"
+            rf"(?<![\w.-])(?:{label}[0-9-][A-Za-z0-9]{{0,62}}(?:\.[a-z][a-z0-9-]*)*|{label}(?:\.{label})*"
             r"\.(?:svc|cluster|corp|ac|co))\.(?:net|io|ai|internal|local|lan|cluster|corp|cloud"
             r"|intra|hpc|de|uk|fr|ch|jp|cn|ca|eu|fi|se|nl|it|es|au|kr)(?![\w(-]|\.[a-z])",
             qualified,
@@ -121,7 +122,7 @@ class _PrefixRule(Rule):
     def __init__(self, known: set[str], aliases: Aliases) -> None:
         super().__init__(
             r"(?<![\w.-])([\w.-]*):(\d+):(\d+)(?= \[\d+\]| NCCL)"
-            r"|(?<![\w.-])([\w.-]*):(\d{3,}):(\d{3,})",
+            r"|(?<![\w.-])([\w.-]*):(\d{3,}):(\d{3,})(?![\w.-]*:\d+:\d)",
             "",
         )
         self.hint = r":[0-9]+:[0-9]"
@@ -135,7 +136,8 @@ class _PrefixRule(Rule):
             name = match[host].lower()
             if re.search(rf"\.{_EXTENSIONS}$", name):
                 continue
-            cut = next((at for at in range(len(name)) if name[at:] in self._known), None)
+            starts = range(len(name))[-_LONGEST_HOST:]
+            cut = next((at for at in starts if name[at:] in self._known), None)
             if cut is not None and (cut == 0 or not name[cut:].isdigit()):
                 yield start + cut, end, self._aliases.host(name[cut:])
             elif name:
@@ -166,7 +168,7 @@ def name_rules(names: PrivateNames) -> list[Rule]:
             names=numbers,
         ),
         Rule(
-            rf"(?i:\buser |\bowner |\bas |uid=\d+\(|-of-|~)(?P<it>{any_of(users)})(?![\w-]| \d)",
+            rf"(?i:\buser |\bowner |uid=\d+\(|-of-|~)(?P<it>{any_of(users)})(?![\w-]| \d)",
             "<user>",
             names=users,
         ),
@@ -174,13 +176,18 @@ def name_rules(names: PrivateNames) -> list[Rule]:
         Rule(rf"(?<![\w.-])[\w.-]+(?=@(?i:{any_of(hosts)})(?!\w))", "<user>", names=["@"]),
         Rule(
             r"""(?<![A-Za-z])(?i:user(?:_?name)?|logname)["']?(?:=|: )["']?(?P<it>[\w.-]+)""",
-            "<user>",
+            lambda match: None if _is_prose(match["it"], names) else "<user>",
         ),
     ]
 
 
+def _is_prose(word: str, names: PrivateNames) -> bool:
+    """As in `another user: run this`."""
+    return is_ordinary_word(word) and word not in names.users
+
+
 def _anywhere_or_as_word(names: set[str], placeholder: str) -> list[Rule]:
-    distinctive = having(Strength.DISTINCTIVE, {name.lower() for name in names})
+    distinctive = having(Strength.DISTINCTIVE, _spellings(names))
     return [
         Rule(f"(?i){any_of(distinctive)}", placeholder, names=distinctive),
         *_word_rules(names, placeholder),
@@ -188,7 +195,7 @@ def _anywhere_or_as_word(names: set[str], placeholder: str) -> list[Rule]:
 
 
 def _word_rules(names: set[str], replace: str | Replace, after: str = "") -> list[Rule]:
-    words = having(Strength.WORD, {name.lower() for name in names})
+    words = having(Strength.WORD, _spellings(names))
     longer = [word for word in words if len(word) > 2]
     # Two letters are too often a part of a kernel's name.
     pairs = [word for word in words if len(word) <= 2]
@@ -201,3 +208,9 @@ def _word_rules(names: set[str], replace: str | Replace, after: str = "") -> lis
         ),
         Rule(rf"(?<![\w/-])(?P<name>(?i:{any_of(pairs)}))(?![\w/-]){after}", replace, names=pairs),
     ]
+
+
+def _spellings(names: set[str]) -> set[str]:
+    """The rules disregard case only in ASCII."""
+    foreign = [name for name in names if not name.isascii()]
+    return {*map(str.lower, names), *foreign, *map(str.upper, foreign), *map(str.title, foreign)}

@@ -11,7 +11,7 @@ from ranktrace.publish.sanitize.allowlist import HIDDEN, Allowlist
 from ranktrace.publish.sanitize.rule import Rule, Span
 
 _HEX = "[0-9a-fA-F]"
-_VALUE = r"""(?P<it>"[^"\n]*"|'[^'\n]*'|[^\s"',;)}]+)"""
+_VALUE = r"""(?P<it>"[^"\n]*"|'[^'\n]*'|[^\s"'`]*[^\s"'`,;.:)}])"""
 
 PUBLIC_SITES = r"(?:(?:docs\.|developer\.|www\.)?(?:pytorch\.org|nvidia\.com)|github\.com)"
 _PUBLIC_LINK = re.compile(
@@ -40,7 +40,7 @@ def secret_rules(allowlist: Allowlist) -> list[Rule]:
 
     def assigned(match: re.Match[str]) -> str | None:
         # Sizes in a kernel's name and switches in our advice are written the same way.
-        return None if re.fullmatch(r"\d{1,4}[`.:]*", match["it"]) else echoed(match)
+        return None if re.match(r"\d{1,4}(?:$|[,>])", match["it"]) else echoed(match)
 
     def labelled(match: re.Match[str]) -> str | None:
         # NCCL's communicator split has a `key`, and so have dictionaries.
@@ -102,7 +102,7 @@ def path_rules() -> list[Rule]:
         PathRule(rf"(?<![\w./-])(?!torch/)(?:[\w.-]+/)+[\w.-]+\.(?:{_FILES})(?!\w)"),
         # These can hold spaces, since their end is marked.
         PathRule(r"""["'](?P<it>/[^\s"'/][^"'\n]*/[^"'\n]*)["']"""),
-        PathRule(rf"(?:^|(?<=\())/[^\s/][^\n:]*?/[\w.-]+\.{_SOURCE}(?![\w/])"),
+        PathRule(rf"(?:^|(?<=\())/[^\s/][^\n:()]{{0,300}}?/[\w.-]+\.{_SOURCE}(?![\w/])"),
         Rule(r"""(?<![A-Za-z])[A-Za-z]:\\[^\s"']{2,}""", "<path>"),
     ]
 
