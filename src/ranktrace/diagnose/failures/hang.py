@@ -41,7 +41,7 @@ _SILENT = (
     "and read its own output. A Flight Recorder dump and a stack (`py-spy dump`) from every rank "
     "would settle it."
 )
-_UNTIMED = "nothing in the dumps says how long they had waited"
+_UNTIMED = "no timeout or long wait was seen, so the job may only have been slow"
 
 
 @dataclass

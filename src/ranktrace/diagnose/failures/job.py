@@ -17,7 +17,7 @@ from ranktrace.diagnose.failures.watchdog import Watchdog
 from ranktrace.store import Tables
 from ranktrace.tables.flight import DEFAULT_GROUP
 
-_SNAPSHOTS = ("stall", "deadline")
+_SNAPSHOTS = ("stall", "deadline", "snapshot")
 _WARNINGS = (*_SNAPSHOTS, "sigterm", "peer_failed")
 
 

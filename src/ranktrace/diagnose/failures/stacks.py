@@ -51,15 +51,13 @@ def _nearest(samples: list[list[dict[str, Any]]], moment: int | None) -> list[di
     timed = [sample for sample in samples if sample[0]["time_ns"]]
     if moment and timed:
         return min(timed, key=lambda sample: abs(sample[0]["time_ns"] - moment))
-    # faulthandler and py-spy give no time, but get their stack also from a rank that holds the GIL.
-    return max(
-        reversed(samples),
-        key=lambda sample: (
-            sample[0]["trigger"] in _FINAL,
-            not sample[0]["time_ns"],
-            sample[0]["time_ns"] or 0,
-        ),
-    )
+    return max(reversed(samples), key=_finality)
+
+
+def _finality(sample: list[dict[str, Any]]) -> tuple[bool, bool, int]:
+    """faulthandler gives no time, but gets its stack also from a rank that holds the GIL."""
+    time_ns = sample[0]["time_ns"]
+    return sample[0]["trigger"] in _FINAL, not time_ns, time_ns or 0
 
 
 def _describe(frames: list[dict[str, Any]]) -> Stack:
