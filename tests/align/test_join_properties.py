@@ -79,11 +79,9 @@ def test_ranks_without_sequence_numbers_share_a_call_only_if_it_is_the_same(tmp_
         join.trace(seen, lambda rank: shift * (rank >= 2), tells=tells),
     ).get("collectives")
 
-    by_length = {(c.rank, c.end - c.start): c for c in seen}
-    assert rows.height == len(seen)
+    assert rows["duration_ns"].to_list() == [call.end - call.start for call in seen]
     numbers = defaultdict(set)
-    for row in rows.drop_nulls("call").to_dicts():
-        call = by_length[row["rank"], row["duration_ns"]]
+    for row, call in zip(rows.to_dicts(), seen, strict=True):
         numbers[row["call"]].add(call.number)
         assert row["wait_ns"] is None or abs(row["wait_ns"] - call.wait) < 10 * US
-    assert all(len(found) == 1 for found in numbers.values())
+    assert all(len(found) == 1 for key, found in numbers.items() if key is not None)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import shutil
+from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -16,6 +17,10 @@ from ranktrace.align.nsys_captures import merge_captures
 from ranktrace.align.ranks import fill_ranks
 from ranktrace.align.topology import build_topology
 from ranktrace.store import Tables, TableWriter
+
+# Each input adds a file of a few rows to these, and later steps scan them again and again.
+_SMALL_TABLES = ("facts", "flight_dumps", "flight_group_status", "process_groups", "processes")
+_FILES_WORTH_GATHERING = 32
 
 
 def align(read: Path, out: Path, others: Sequence[Path] = ()) -> None:
@@ -35,6 +40,15 @@ def align(read: Path, out: Path, others: Sequence[Path] = ()) -> None:
     )
     shutil.rmtree(out, ignore_errors=True)
     with TableWriter(out) as writer:
+        _gather_small_tables(read, writer)
         for step in steps:
             step(Tables(out, read), writer)
             writer.flush()
+
+
+def _gather_small_tables(read: Path, out: TableWriter) -> None:
+    files = Counter(path.name.partition(".")[0] for path in read.iterdir())
+    tables = Tables(read)
+    for table in _SMALL_TABLES:
+        if files[table] >= _FILES_WORTH_GATHERING:
+            out.replace(table, tables.scan(table))

@@ -10,6 +10,7 @@ from ranktrace.store import Tables, TableWriter
 _SIZE = ("op", "dtype", "bytes", "nranks")
 _OP = pl.when(pl.col("op").is_in(POINT_TO_POINT)).then(pl.lit("send_recv")).otherwise("op")
 _FROM_PROBE = pl.col("sources").str.starts_with("probe")
+_RATIO_TOLERANCE = 0.002
 
 
 def compute_bandwidth(tables: Tables, out: TableWriter) -> None:
@@ -82,8 +83,15 @@ def _choices(rows: pl.LazyFrame, by: tuple[str, ...]) -> pl.DataFrame:
 
 
 def _nccl_tests(tables: Tables) -> pl.DataFrame:
+    """Old releases do not name the operation. Their printed figures still show its factor."""
+    ratio = (pl.col("busbw_gb_s").sum() / pl.col("algbw_gb_s").sum()).over("file", "test")
+    share = (pl.col("nranks") - 1) / pl.col("nranks")
+    fitting = (
+        pl.when((ratio - factor).abs() < _RATIO_TOLERANCE).then(factor)
+        for factor in (pl.lit(1.0), share, 2 * share)
+    )
     return tables.get("nccl_tests").select(
-        *_SIZE, "placement", "time_us", source=pl.lit("nccl_tests")
+        *_SIZE, "placement", "time_us", source=pl.lit("nccl_tests"), implied=pl.coalesce(fitting)
     )
 
 
@@ -94,9 +102,8 @@ def _with_bandwidth(timed: pl.DataFrame) -> pl.DataFrame:
     factors = pl.Series("factor", [bus_factor(*kind) for kind in kinds.iter_rows()], pl.Float64)
     algbw = pl.when(pl.col("time_us") > 0).then(pl.col("bytes") / pl.col("time_us") / 1e3)
     return (
-        timed.join(
-            kinds.with_columns(factors), on=["op", "nranks"], how="left", maintain_order="left"
-        )
-        .with_columns(algbw_gb_s=algbw, busbw_gb_s=algbw * pl.col("factor"))
-        .drop("factor")
+        timed.with_columns(implied=timed.get_column("implied", default=None))
+        .join(kinds.with_columns(factors), on=["op", "nranks"], how="left", maintain_order="left")
+        .with_columns(algbw_gb_s=algbw, busbw_gb_s=algbw * pl.coalesce("factor", "implied"))
+        .drop("factor", "implied")
     )

@@ -34,7 +34,7 @@ def build_collectives(tables: Tables, out: TableWriter, others: Sequence[Path] =
             clocks = estimate_clocks(rows, tables.get("clock_probes"))
             out.write("clocks", clock_table(clocks))
             waits = Waits(rows, clocks, world)
-            choices = Choices(rows, tables, others, Path(scratch))
+            choices = Choices(rows, tables, world, others, Path(scratch))
             for part in parts:
                 done = choices.apply(waits.apply(part).collect())
                 words = spell_marks(done["marks"].unique(), len(sources.present) > 1)
@@ -66,6 +66,8 @@ def _placed(
     for batch in batches:
         if batch.is_empty():
             continue
+        names = {*hosts.values(), *batch["host"].drop_nulls().unique()}
+        short_names = {name: name.partition(".")[0] for name in names}
         yield (
             batch.lazy()
             .with_columns(host=pl.coalesce(host, "host"), nranks=pl.coalesce("nranks", size))
@@ -73,13 +75,13 @@ def _placed(
                 id=pl.int_range(first_id, first_id + batch.height),
                 leader=leader,
                 clock=pl.when(on_host_clock & pl.col("host").is_not_null())
-                .then(hashed(pl.col("host").str.split(".").list.first()))
+                .then(hashed(pl.col("host").replace(short_names)))
                 .when(pl.col("capture").is_not_null())
                 .then(hashed("capture"))
                 .otherwise("process"),
                 lane=pl.when(numbered).then(hashed("group", "gloo")),
-                key=pl.when(numbered).then(hashed("group", "gloo", "seq", "member")),
             )
+            .with_columns(key=pl.when(numbered).then(hashed("lane", "seq", "member")))
             .drop("range", "from_start", "likely_ns", "latest_ns", "timing", "capture", "member")
             .collect()
         )

@@ -45,6 +45,7 @@ class Timed:
     row: Indices
     signature: Signatures
     exchange: Flags
+    gloo: Flags
     queues: Flags
     at: Indices
     earliest: Indices
@@ -57,7 +58,8 @@ class Timed:
         numbers = rows["row"].to_numpy().astype(np.int64)
         flags = rows.select(
             pl.col("op").is_in(_EXCHANGES).fill_null(False),
-            pl.col("gloo") & (pl.col("earliest_ns") < pl.col("enqueued_ns")),
+            "gloo",
+            queues=pl.col("gloo") & (pl.col("earliest_ns") < pl.col("enqueued_ns")),
         )
         columns = (*flags, *rows.select(times))
         return cls(numbers, signatures(rows), *(column.to_numpy() for column in columns))
@@ -82,7 +84,7 @@ class Match:
     disputed: Indices = field(default_factory=_no_indices)  # known calls that the new source denies
 
 
-def match_by_time(known: Timed, new: Timed) -> list[Match]:
+def match_by_time(known: Timed, new: Timed, clock_tested: bool) -> list[Match]:
     """Sources split exchanges into calls in different ways, so those go by the others' clock."""
     plain, exchanges = (
         _comparable(known[known.exchange == kind], new[new.exchange == kind])
@@ -91,7 +93,7 @@ def match_by_time(known: Timed, new: Timed) -> list[Match]:
     judged = plain or exchanges
     if not judged:
         return []
-    error, match = 0, _try(*judged, spent=0)
+    error, match = 0, _try(*judged, spent=None if clock_tested else 0)
     if not match and (error := _clock_error(*judged)):
         match = _try(judged[0], judged[1].shifted(-error), spent=_PAIRS_SPENT_ON_FITTING)
     if match and plain and exchanges:
@@ -173,12 +175,22 @@ def _fill(known: Timed, new: Timed, left: Indices, right: Indices) -> tuple[Indi
     usable = (lags[before] == lags[after]) & (partner >= 0) & (partner < len(known))
     every, partner = every[usable], partner[usable]
     fits = agree(known.signature[partner], new.signature[every])
-    # A thread can be held up on its way, but not until after its next call.
-    next_call = known.at[np.minimum(partner + 1, len(known) - 1)]
-    held_up = (new.at[every] > known.at[partner]) & (new.at[every] < next_call)
-    bracketed = (every > right[0]) & (every < right[-1])
-    fits &= _possible(known[partner], new[every]) | (held_up & bracketed)
+    # A thread can be held up between the two observations, but not until after its next call.
+    seen_first = (new.gloo & ~new.queues)[every]
+    held_up = np.where(
+        seen_first,
+        _adjacent(new, every, known, partner),
+        _adjacent(known, partner, new, every) & (every > right[0]) & (every < right[-1]),
+    )
+    fits &= _possible(known[partner], new[every]) | held_up
     return _one_to_one(partner[fits], every[fits])
+
+
+def _adjacent(early: Timed, first: Indices, late: Timed, second: Indices) -> Flags:
+    """Whether nothing of either source comes between `early[first]` and `late[second]`."""
+    last_before = np.searchsorted(early.at, late.at[second]) - 1
+    result: Flags = (last_before == first) & (np.searchsorted(late.at, early.at[first]) == second)
+    return result
 
 
 def _possible(known: Timed, new: Timed) -> Flags:

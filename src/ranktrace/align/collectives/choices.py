@@ -12,7 +12,6 @@ from pathlib import Path
 
 import polars as pl
 
-from ranktrace.align import job
 from ranktrace.align.collectives.logged import LogLines
 from ranktrace.align.collectives.rows import (
     ALGORITHM_BORROWED,
@@ -41,13 +40,18 @@ _DECISIONS = pl.Schema(
 
 class Choices:
     def __init__(
-        self, rows: pl.LazyFrame, tables: Tables, others: Sequence[Path], scratch: Path
+        self,
+        rows: pl.LazyFrame,
+        tables: Tables,
+        world: int | None,
+        others: Sequence[Path],
+        scratch: Path,
     ) -> None:
         self._rows = rows
         self._tables = tables
         self._other_folders = others
         self._scratch = scratch
-        self._world = _world(tables)
+        self._world = world or _world_in_log(tables)
 
     @cached_property
     def _others(self) -> list[Tables]:
@@ -167,12 +171,12 @@ def _if_unanimous(name: str) -> pl.Expr:
     return pl.when(values.n_unique() == 1).then(values.first()).alias(name)
 
 
-def _world(tables: Tables) -> int | None:
-    """The job's size. A log alone shows it if one communicator is as large as all its processes."""
+def _world_in_log(tables: Tables) -> int | None:
+    """A log shows the job's size if one communicator is as large as all its processes."""
     ends = tables.get("communicators")
     largest = ends.select(pl.col("nranks").max()).item()
     holds_all = largest is not None and ends.select("host", "pid").n_unique() <= largest
-    return job.world_size(tables) or (largest if holds_all else None)
+    return largest if holds_all else None
 
 
 def _leader(world: int | None) -> pl.Expr:

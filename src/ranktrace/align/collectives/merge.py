@@ -10,7 +10,7 @@ import polars as pl
 
 from ranktrace.align.collectives.by_time import Match, Timed, match_by_time
 from ranktrace.align.collectives.log_streams import match_log
-from ranktrace.align.collectives.rows import MARK, SCHEMA, TIMING_COLUMNS, spell_marks
+from ranktrace.align.collectives.rows import IS_P2P, MARK, SCHEMA, TIMING_COLUMNS, spell_marks
 from ranktrace.align.collectives.signatures import agree, signatures
 
 # Sources with times come first, since those place the calls that the log is laid against.
@@ -22,6 +22,7 @@ _EXACT_KEYS = {
 }
 # Sequence numbers repeat from job to job, and the clocks of one host do not differ by this much.
 _ANOTHER_JOB_NS = 10**9
+_SAME_CLOCK_NS = 10_000
 _ISSUE_COLUMNS = ("enqueued_ns", "earliest_ns", "likely_ns", "latest_ns")
 
 
@@ -47,7 +48,7 @@ def merge_sources(
         elif source == "nccl_log":
             matches = {"order": _together(match_log(known, new, log_condition))}
         else:
-            matches = _match_timed(known, new)
+            matches = _match_timed(known, new, source)
         for key, match in matches.items():
             agreement.matched += len(match.known)
             agreement.disputes += _describe(known[match.disputed], source, key)
@@ -56,10 +57,15 @@ def merge_sources(
     return known.sort("rank", "process", when, nulls_last=True, maintain_order=True)
 
 
-def _match_timed(known: pl.DataFrame, new: pl.DataFrame) -> dict[str, Match]:
+def _match_timed(known: pl.DataFrame, new: pl.DataFrame, source: str) -> dict[str, Match]:
     matches = {}
+    tested: set[int] = set()
+    # The recorder is laid against the probe alone, and both read the wall clock directly.
+    tolerance_ns = _SAME_CLOCK_NS if source == "flight_recorder" else _ANOTHER_JOB_NS
     for name, key in _EXACT_KEYS.items():
-        matches[name], settled = _by_key(known, new, key)
+        matches[name], settled = _by_key(known, new, key, tolerance_ns)
+        on_time = settled.group_by("process").agg(pl.col("apart").max() <= 0)
+        tested.update(on_time.filter("apart")["process"])
         known = known.filter(~pl.col("row").is_in(settled["row"].implode()))
         new = new.filter(~pl.col("row").is_in(settled["row_new"].implode()))
     known, new = _for_timing(known, new), _for_timing(new, known)
@@ -67,12 +73,12 @@ def _match_timed(known: pl.DataFrame, new: pl.DataFrame) -> dict[str, Match]:
     found = []
     for key, part in known.partition_by("process", as_dict=True).items():
         if key in parts:
-            found += match_by_time(Timed.of(part), Timed.of(parts[key]))
+            found += match_by_time(Timed.of(part), Timed.of(parts[key]), key[0] in tested)
     return {**matches, "time": _without_contradictions(_together(found), known, new)}
 
 
 def _by_key(
-    known: pl.DataFrame, new: pl.DataFrame, key: Sequence[str]
+    known: pl.DataFrame, new: pl.DataFrame, key: Sequence[str], tolerance_ns: int
 ) -> tuple[Match, pl.DataFrame]:
     left, right = (
         rows.select(*key, "row", "earliest_ns", "latest_ns", at=pl.int_range(pl.len()))
@@ -85,15 +91,17 @@ def _by_key(
         pl.col("earliest_ns") - pl.col("latest_ns_new"),
         pl.col("earliest_ns_new") - pl.col("latest_ns"),
     )
-    fits = pairs.select((apart < _ANOTHER_JOB_NS).fill_null(True)).to_series().to_numpy()
+    pairs = pairs.with_columns(apart=apart)
+    fits = (pairs["apart"] < tolerance_ns).fill_null(True).to_numpy()
     fits = fits & agree(signatures(known[pairs["at"]]), signatures(new[pairs["at_new"]]))
     rows, rows_new = (pairs[name].to_numpy().astype(np.int64) for name in ("row", "row_new"))
     return Match(rows[fits], rows_new[fits], rows[~fits]), pairs
 
 
 def _for_timing(rows: pl.DataFrame, other: pl.DataFrame) -> pl.DataFrame:
-    """A call with a sequence number that the other source lacks is not in that source."""
-    numbered = other.filter(pl.col("seq").is_not_null())["process"].unique().implode()
+    """A numbered call is not in a source that numbers all its calls and lacks that number."""
+    all_numbered = other.filter(~IS_P2P).group_by("process").agg(pl.col("seq").is_not_null().all())
+    numbered = all_numbered.filter("seq")["process"].implode()
     return (
         rows.filter(pl.col("seq").is_null() | ~pl.col("process").is_in(numbered))
         .drop_nulls(_ISSUE_COLUMNS)

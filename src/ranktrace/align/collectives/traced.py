@@ -17,6 +17,7 @@ _END = pl.col("start_ns") + pl.col("duration_ns")
 _TO_NCCL_NS = 500_000
 _TO_IDLE_GLOO_NS = 50_000_000
 _TO_BUSY_GLOO_NS = 10_000_000_000
+_TO_RECORDER_NS = 200_000
 
 
 def traced_rows(tables: Tables, source: str, rivals: pl.DataFrame) -> pl.DataFrame:
@@ -193,6 +194,9 @@ def _with_issue_times(calls: pl.DataFrame, source: str) -> pl.DataFrame:
     at = pl.col("enqueued_ns")
     on_worker = pl.col("gloo") & pl.lit(source == "torch_profiler")
     encloses = ~on_worker & ~_IS_NCCL_FUNCTION.fill_null(True)
+    # eBPF's span of a Gloo call ends where the work is handed over, just before it is recorded.
+    hands_over = pl.col("gloo") & ~on_worker
+    halfway = at + (at.shift(-1).over("process") - at) // 2
     previous_end = pl.col("returned_ns").cum_max().shift().over("process")
     usual_lead = pl.when(on_worker).then(_TO_IDLE_GLOO_NS).otherwise(_TO_NCCL_NS)
     longest_lead = pl.when(on_worker).then(_TO_BUSY_GLOO_NS).otherwise(_TO_NCCL_NS)
@@ -201,7 +205,15 @@ def _with_issue_times(calls: pl.DataFrame, source: str) -> pl.DataFrame:
         likely_ns=pl.when(encloses)
         .then(at)
         .otherwise(pl.max_horizontal(previous_end, at - usual_lead)),
-        latest_ns=pl.when(encloses).then("returned_ns").otherwise(at),
+        latest_ns=pl.when(hands_over)
+        .then(
+            pl.max_horizontal(
+                "returned_ns", pl.min_horizontal(halfway, pl.col("returned_ns") + _TO_RECORDER_NS)
+            )
+        )
+        .when(encloses)
+        .then("returned_ns")
+        .otherwise(at),
     )
 
 
