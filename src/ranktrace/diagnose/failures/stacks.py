@@ -50,7 +50,8 @@ def main_stacks(tables: Tables, dumped_ns: dict[int, int | None]) -> dict[int, S
 def _nearest(samples: list[list[dict[str, Any]]], moment: int | None) -> list[dict[str, Any]]:
     timed = [sample for sample in samples if sample[0]["time_ns"]]
     if moment and timed:
-        return min(timed, key=lambda sample: abs(sample[0]["time_ns"] - moment))
+        gaps = [abs(sample[0]["time_ns"] - moment) for sample in timed]
+        return timed[gaps.index(min(gaps))]
     return max(reversed(samples), key=_finality)
 
 
