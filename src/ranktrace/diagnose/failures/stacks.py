@@ -52,7 +52,7 @@ def _nearest(samples: list[list[dict[str, Any]]], moment: int | None) -> list[di
     if moment and timed:
         gaps = [abs(sample[0]["time_ns"] - moment) for sample in timed]
         return timed[gaps.index(min(gaps))]
-    return max(reversed(samples), key=_finality)
+    return sorted(samples, key=_finality)[-1]
 
 
 def _finality(sample: list[dict[str, Any]]) -> tuple[bool, bool, int]:
