@@ -11,11 +11,12 @@ PACKAGE = Path(__file__).parent
 
 # The code on which each stage's result depends. Launches are not here: an upgrade repeats none.
 _SHARED = ("tables", "store.py", "ops.py", "frames.py")
+_PUBLISHING = ("publish_settings.py", "findings.py", "identifiers.py", "results.py", "verdict.py")
 STAGE_CODE = {
     "read": ("read", "limits.py", "identifiers.py", *_SHARED),
     "align": ("align", *_SHARED),
     "diagnose": ("diagnose", "findings.py", *_SHARED),
-    "publish": ("publish", "compare", "results.py", "identifiers.py", "verdict.py", *_SHARED),
+    "publish": ("publish", "compare", *_PUBLISHING, *_SHARED),
 }
 
 

@@ -16,6 +16,7 @@ import msgspec
 from ranktrace.errors import GateError, RanktraceError, report
 from ranktrace.files import write_whole
 from ranktrace.plan.model import Plan
+from ranktrace.programs import NSYS_VARIABLE
 
 OWNER_VARIABLE = "RANKTRACE_OWNER_PID"
 
@@ -34,6 +35,8 @@ def launch(plan: Plan, run: str, attempt: str = "1") -> None:
 def read(plan: Plan, run: str) -> None:
     from ranktrace import pipeline
 
+    if nsys := plan.config["nsys"]["path"]:
+        os.environ[NSYS_VARIABLE] = nsys
     capture = plan.folder.capture(run)
     exports = list(capture.glob("nsys/*.sqlite"))
     # The report and the CSV files hold nothing that their export lacks.

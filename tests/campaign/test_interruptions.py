@@ -105,7 +105,7 @@ def test_killed_at_random_points_it_ends_like_an_undisturbed_campaign(tmp_path, 
     finished = {}
     for point in points:
         process = start(tmp_path)
-        wait_for(lambda: (results / "private" / point).exists() or process.poll() is not None)  # noqa: B023
+        wait_for(lambda: (results / "private" / point).exists() or process.poll() is not None)
         time.sleep(draw.choice([0, 0, draw.uniform(0, 0.6)]))
         with suppress(ProcessLookupError):
             draw.choice(list(STOPS.values()))(process, tmp_path)

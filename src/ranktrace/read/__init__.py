@@ -7,7 +7,6 @@ A format's module has `KIND`, `recognizes(source)`, which judges by content, and
 from __future__ import annotations
 
 from importlib import import_module
-from importlib.util import find_spec
 
 from ranktrace.errors import UnreadableError
 from ranktrace.read.source import Outcome, Source
@@ -37,8 +36,6 @@ def read_source(source: Source, out: TableWriter) -> Outcome:
         return Outcome(kind, "failed", error.strerror)
     try:
         for name in _FORMATS:
-            if find_spec(f"{__name__}.{name}") is None:  # TEMPORARY
-                continue
             reader = import_module(f"{__name__}.{name}")
             if reader.recognizes(source):
                 kind = reader.KIND
