@@ -37,7 +37,7 @@ def test_each_call_of_the_probe_is_one_row_that_names_every_source_that_can_see_
     rows = table("collectives").filter(FROM_PROBE)
     measured = table("measurement_summary").sort("rank", "start_ns")
 
-    facts = ("rank", "group", "op", "bytes", "nranks", "start_ns")
+    facts = ("rank", "group", "seq", "op", "bytes", "nranks", "start_ns")
     assert rows.select(facts).equals(measured.select(facts))
     assert dict(rows.select(pl.col("peer").is_null(), "sources").unique().rows()) == {
         True: "probe+flight_recorder+torch_profiler+nsys+ebpf",

@@ -36,7 +36,7 @@ def build_collectives(tables: Tables, out: TableWriter, others: Sequence[Path] =
             waits = Waits(rows, clocks, world)
             choices = Choices(rows, tables, world, others, Path(scratch))
             for part in parts:
-                done = choices.apply(waits.apply(part).collect())
+                done = choices.apply(waits.apply(part.collect()))
                 words = spell_marks(done["marks"].unique(), len(sources.present) > 1)
                 out.write("collectives", done.with_columns(words).select(*_COLUMNS))
     out.write_rows("checks", [_sources_agree(sources.present, agreement)])

@@ -102,7 +102,8 @@ class Choices:
         op = pl.col("op").replace("barrier", "all_reduce")
         decided = ~pl.col("gloo") & op.is_in(_DECIDED_OPS) & pl.col("nranks").ne_missing(1)
         rows = rows.with_columns(leader=_leader(self._world), decided_op=pl.when(decided).then(op))
-        calls = rows.select(_CALL).drop_nulls(["decided_op", "bytes"]).unique()
+        rows = rows.with_columns(case=hashed(*_CALL))
+        calls = rows.select("case", *_CALL).drop_nulls(["decided_op", "bytes"]).unique("case")
         calls = calls.with_columns(share=pl.col("bytes") // pl.col("nranks"))
         decisions = self._decisions.select(pl.all().name.suffix("_"))
         vague = pl.col("nranks_").is_null().cast(pl.Int64)
@@ -118,23 +119,22 @@ class Choices:
             .filter(
                 (pl.col("op_") == pl.col("decided_op")).fill_null(True),
                 (pl.col("nranks_") == pl.col("nranks")).fill_null(True),
+                (pl.col("group_") == pl.col("group")).fill_null(True),
             )
-            .select(*_CALL, *(pl.col(f"{name}_").alias(name) for name in _CHOICE), tier=tier)
+            .select("case", *(pl.col(f"{name}_").alias(name) for name in _CHOICE), tier=tier)
             for who, tier in tiers
             for size in ("bytes", "share")
         )
         chosen = (
-            candidates.group_by(*_CALL, "tier")
+            candidates.group_by("case", "tier")
             .agg(_if_unanimous(name) for name in _CHOICE)
             .drop_nulls("algorithm")
             .sort("tier")
-            .unique(_CALL, keep="first")
+            .unique("case", keep="first")
         )
         marks = {1: MARK[ALGORITHM_BY_SIZE], 3: MARK[ALGORITHM_BORROWED]}
         marks |= {tier + 1: mark for tier, mark in marks.items()}
-        return rows.join(
-            chosen, on=_CALL, how="left", nulls_equal=True, maintain_order="left"
-        ).with_columns(
+        return rows.join(chosen, on="case", how="left", maintain_order="left").with_columns(
             marks=pl.col("marks")
             | pl.col("tier").replace_strict(marks, default=0, return_dtype=pl.Int64)
         )
@@ -187,25 +187,25 @@ def _leader(world: int | None) -> pl.Expr:
 def _decisions(tables: Tables, world: int | None) -> pl.DataFrame:
     """The distinct ones. A decision that fits the COLL line before it is about that line's call."""
     log = LogLines(tables)
-    if log.of_kinds("tuning").head(1).collect().is_empty():
+    leaders = log.of_kinds("tuning").select("pid").unique().collect(engine="streaming")["pid"]
+    if leaders.is_empty():
         return pl.DataFrame(schema=_DECISIONS)
     is_call = pl.col("kind") == "coll_info"
-    before = {
-        name: pl.when(is_call).then(name).forward_fill().over("file", "host", "pid")
-        for name in ("comm", "op", "bytes", "nranks")
-    }
+    line_before = pl.when(is_call).then("index").forward_fill()
+    of_call = ("comm", "op", "bytes", "nranks")
     size = pl.coalesce("bytes", pl.col("logged_bytes") * pl.col("nranks_before"))
     fits = (size == pl.col("bytes_before")) & (pl.col("op") == pl.col("op_before")).fill_null(True)
     lines = log.of_kinds("coll_info", "tuning", also=("kind", "logged_bytes", *_CHOICE))
     found = [pl.DataFrame(schema=_DECISIONS)]
-    for batch in batches(lines):
+    for batch in batches(lines.filter(pl.col("pid").is_in(leaders.implode(), nulls_equal=True))):
         decided = (
-            batch.with_columns(**{f"{name}_before": value for name, value in before.items()})
+            batch.with_row_index()
+            .with_columns(before=line_before.over(hashed("file", "host", "pid")))
             .filter(~is_call, pl.col("algorithm").is_not_null())
-            .with_columns(
-                pl.coalesce(pl.when(fits).then(f"{name}_before"), name).alias(name)
-                for name in before
-            )
+        )
+        calls = batch.select(pl.col(of_call).gather(decided["before"]).name.suffix("_before"))
+        decided = decided.hstack(calls).with_columns(
+            pl.coalesce(pl.when(fits).then(f"{name}_before"), name).alias(name) for name in of_call
         )
         found.append(
             log.with_communicators(decided)

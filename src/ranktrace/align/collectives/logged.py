@@ -11,15 +11,23 @@ from ranktrace.align.collectives.rows import SCHEMA, as_rows, hashed, process_id
 from ranktrace.store import Tables
 
 _PROCESS = ("file", "host", "pid")
+_ADDRESS = hashed(*_PROCESS, "comm")
 
 
 class LogLines:
     def __init__(self, tables: Tables) -> None:
         self._messages = tables.scan("nccl_debug_evidence")
+        shared = pl.when(pl.col("communicator").is_not_null()).then(hashed("communicator"))
+        stream = hashed(*_PROCESS, "comm", "ordinal")
         self._inits = (
             tables.get("communicators")
-            .select(*_PROCESS, "comm", "communicator", born="ordinal")
-            .drop_nulls(["comm", "born"])
+            .drop_nulls(["comm", "ordinal"])
+            .select(
+                address=_ADDRESS,
+                born="ordinal",
+                stream=stream,
+                communicator=pl.coalesce(shared, stream),
+            )
             .sort("born")
         )
 
@@ -64,27 +72,26 @@ class LogLines:
 
     def with_communicators(self, lines: pl.DataFrame) -> pl.DataFrame:
         """Add `stream`, one process's end of a communicator, and `communicator`, all its ends."""
-        if self._inits.is_empty():
-            return lines.with_columns(stream=hashed(*_PROCESS, "comm")).with_columns(
-                communicator="stream"
+        addresses = lines.select("ordinal", address=_ADDRESS)
+        if self._inits["address"].is_unique().all():
+            found = addresses.join(self._inits, on="address", how="left", maintain_order="left")
+        else:
+            # A destroyed communicator's address can be used again.
+            found = (
+                addresses.with_row_index()
+                .sort("ordinal")
+                .join_asof(
+                    self._inits,
+                    left_on="ordinal",
+                    right_on="born",
+                    by="address",
+                    check_sortedness=False,
+                )
+                .sort("index")
             )
-        # A destroyed communicator's address can be used again.
-        found = (
-            lines.select(*_PROCESS, "comm", "ordinal")
-            .with_row_index()
-            .sort("ordinal")
-            .join_asof(
-                self._inits,
-                left_on="ordinal",
-                right_on="born",
-                by=[*_PROCESS, "comm"],
-                check_sortedness=False,
-            )
-            .select("index", "communicator", stream=hashed(*_PROCESS, "comm", "born"))
-            .sort("index")
+        return lines.hstack(
+            found.select(pl.coalesce(name, "address") for name in ("stream", "communicator"))
         )
-        shared = pl.when(pl.col("communicator").is_not_null()).then(hashed("communicator"))
-        return lines.hstack(found.select("stream", communicator=pl.coalesce(shared, "stream")))
 
     def rows(self, batches: Iterable[pl.DataFrame]) -> Iterator[pl.DataFrame]:
         """Batches of `calls()` as rows with `stream` and `ordinal`, in each process's order."""

@@ -71,9 +71,9 @@ def _match_timed(known: pl.DataFrame, new: pl.DataFrame, source: str) -> dict[st
     known, new = _for_timing(known, new), _for_timing(new, known)
     parts = new.partition_by("process", as_dict=True)
     found = []
-    for key, part in known.partition_by("process", as_dict=True).items():
-        if key in parts:
-            found += match_by_time(Timed.of(part), Timed.of(parts[key]), key[0] in tested)
+    for process, part in known.partition_by("process", as_dict=True).items():
+        if process in parts:
+            found += match_by_time(Timed.of(part), Timed.of(parts[process]), process[0] in tested)
     return {**matches, "time": _without_contradictions(_together(found), known, new)}
 
 

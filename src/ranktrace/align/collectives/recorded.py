@@ -4,16 +4,13 @@ from __future__ import annotations
 
 import polars as pl
 
-from ranktrace.align.collectives.rows import IS_P2P, ITEM_BYTES, Timing, as_rows
+from ranktrace.align.collectives.rows import ITEM_BYTES, Timing, as_rows
 from ranktrace.store import Tables
 
 
 def probe_rows(tables: Tables) -> pl.LazyFrame:
     on_host = pl.col("timer") == "host"
-    # The counter that Gloo shows a script also counts sends and receives. The recorder's does not.
-    after_message = IS_P2P.cum_max().over("rank", "group", order_by="start_ns")
     measured = tables.scan("measurement_summary").with_columns(
-        seq=pl.when(~(on_host & after_message)).then("seq"),
         gloo=on_host,
         from_start=True,
         enqueued_ns="start_ns",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from enum import IntEnum
+from functools import reduce
 
 import polars as pl
 
@@ -140,7 +141,10 @@ def spell_marks(marks: Iterable[int], several_sources: bool) -> list[pl.Expr]:
 
 
 def hashed(*columns: str | pl.Expr) -> pl.Expr:
-    return pl.struct(columns).hash().reinterpret(signed=True)
+    """One number for several columns, as joining and grouping by it is far cheaper."""
+    parts = [pl.col(column) if isinstance(column, str) else column for column in columns]
+    mixed = reduce(lambda so_far, part: (so_far ^ part.hash()).hash(), parts, pl.lit(1, pl.UInt64))
+    return mixed.reinterpret(signed=True)
 
 
 def batches(rows: pl.LazyFrame) -> Iterator[pl.DataFrame]:

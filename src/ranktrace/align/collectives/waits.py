@@ -24,7 +24,7 @@ class Waits:
         self._clocks = clocks.select("clock", "offset_ns", "uncertainty_ns", "island").lazy()
         self._world = world
         keyed = self._corrected(rows.filter(pl.col("key").is_not_null()))
-        self._calls = _judge(_gather(keyed), world)
+        self._calls = _judge(_gather(keyed), world).sort("key")
         left_early = self._calls.filter("by_start", pl.col("last_start") > pl.col("first_end"))
         self._arrivals = (
             (keyed if left_early.height else keyed.clear())
@@ -43,9 +43,15 @@ class Waits:
             enqueued_ns=pl.col("enqueued_ns") - pl.when(same_clock).then(offset).otherwise(0),
         )
 
-    def apply(self, rows: pl.LazyFrame) -> pl.LazyFrame:
-        rows = self._corrected(rows).join(
-            self._calls.lazy(), on="key", how="left", maintain_order="left"
+    def _calls_of(self, keys: pl.Series) -> pl.DataFrame:
+        """A join would index all calls anew for each part."""
+        distinct = keys.drop_nulls().unique().sort()
+        places = self._calls["key"].search_sorted(distinct).unique()
+        return self._calls[places.filter(places < self._calls.height)]
+
+    def apply(self, part: pl.DataFrame) -> pl.DataFrame:
+        rows = self._corrected(part.lazy()).join(
+            self._calls_of(part["key"]).lazy(), on="key", how="left", maintain_order="left"
         )
         awaited = pl.col("last_start")
         if self._arrivals.height:
@@ -71,15 +77,21 @@ class Waits:
             .then(_DURATION - pl.col("shortest"))
         )
         matched = pl.col("call").is_not_null()
-        return rows.with_columns(wait_ns=wait).with_columns(
-            transfer_ns=_DURATION - pl.col("wait_ns"),
-            nranks=pl.coalesce("nranks", pl.when(pl.col("seen") == self._world).then("seen"))
-            if self._world
-            else pl.col("nranks"),
-            marks=pl.col("marks")
-            | mark_where(matched & pl.col("seq").is_not_null(), RANKS_BY_SEQUENCE)
-            | mark_where(matched & pl.col("seq").is_null(), RANKS_BY_ORDER)
-            | mark_where(pl.col("wait_ns").is_not_null() & pl.col("size_unknown"), SIZE_UNKNOWN),
+        return (
+            rows.with_columns(wait_ns=wait)
+            .with_columns(
+                transfer_ns=_DURATION - pl.col("wait_ns"),
+                nranks=pl.coalesce("nranks", pl.when(pl.col("seen") == self._world).then("seen"))
+                if self._world
+                else pl.col("nranks"),
+                marks=pl.col("marks")
+                | mark_where(matched & pl.col("seq").is_not_null(), RANKS_BY_SEQUENCE)
+                | mark_where(matched & pl.col("seq").is_null(), RANKS_BY_ORDER)
+                | mark_where(
+                    pl.col("wait_ns").is_not_null() & pl.col("size_unknown"), SIZE_UNKNOWN
+                ),
+            )
+            .collect()
         )
 
 
