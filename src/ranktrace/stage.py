@@ -65,6 +65,7 @@ def diagnose(plan: Plan) -> None:
 
 def publish(plan: Plan) -> None:
     from ranktrace import pipeline, publish
+    from ranktrace.compare.campaign import campaign_tables
     from ranktrace.publish_settings import PublishSettings
     from ranktrace.verdict import judge
 
@@ -73,8 +74,10 @@ def publish(plan: Plan) -> None:
     in_order.sort(key=lambda planned: position[planned.variant])
     runs = [pipeline.evidence_of(plan.folder, p.run, p.debug_config) for p in in_order]
     settings = PublishSettings(**plan.config["publish"])
-    publish.publish(plan.folder.root, runs, settings, config=plan.config)
+    across = campaign_tables(runs, plan.config, settings)
+    publish.publish(plan.folder.root, runs, settings, config=plan.config, campaign=across.tables)
     verdict = judge(runs, {planned.run: planned.required for planned in in_order})
+    verdict.winners = across.winners
     write_whole(plan.folder.verdict, msgspec.json.encode(verdict))
 
 

@@ -24,6 +24,7 @@ class Verdict(msgspec.Struct):
     findings: list[Finding]
     failures: list[str]  # each fails a campaign's gate
     notes: list[str]
+    winners: list[str] = []  # of a sweep
 
     def text(self, folder: ResultsFolder) -> str:
         lines = [line for finding in self.findings[:_SHOWN] for line in _finding_lines(finding)]
@@ -32,10 +33,15 @@ class Verdict(msgspec.Struct):
         lines += _more(self.failures, "failures")
         if not lines:
             lines.append("No findings.")
+        lines += [_wrap(line) for line in self.winners[:_SHOWN]] + _more(self.winners, "rankings")
         lines += [_wrap(note) for note in self.notes[:_SHOWN]] + _more(self.notes, "notes")
         lines.append(f"Evidence: {folder.public / 'summary.md'}")
-        # Text from a log must not steer the terminal.
-        return _CONTROL_CHARACTERS.sub("?", "\n".join(lines))
+        return for_terminal(lines)
+
+
+def for_terminal(lines: Sequence[str]) -> str:
+    """Text from a log must not steer the terminal."""
+    return _CONTROL_CHARACTERS.sub("?", "\n".join(lines))
 
 
 def judge(runs: Sequence[RunEvidence], required: dict[str, list[str]] | None = None) -> Verdict:

@@ -60,6 +60,7 @@ if __name__ == "__main__":
             time.sleep(0.02)
     finally:
         note("finally", str(step))
+    note("imports_inductor", str("torch._inductor" in sys.modules))
     if behaviour == "exits_hard":
         dist.barrier()
         os._exit(0)

@@ -129,6 +129,10 @@ def test_the_scripts_own_signal_handler_still_works(tables, folder):
     assert triggers(tables, "handles_sigterm", 1) == {"sigterm", "exit"}
 
 
+def test_a_dump_does_not_spend_seconds_importing_the_compiler(folder):
+    assert (folder / "handles_sigterm.imports_inductor.1").read_text() == "False"
+
+
 def test_the_guilty_rank_is_named(campaign):
     folder, terminal = campaign
     findings = public_json(folder / "results" / "default", "findings.json")["findings"]

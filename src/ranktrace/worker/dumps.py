@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -39,6 +40,29 @@ def has_pending_collective() -> bool:
     return any(not entry.get("retired") for entry in entries)
 
 
+@contextmanager
+def _without_importing_inductor() -> Iterator[None]:
+    """To name frames torch asks `hasattr(torch, "_inductor")`, which imports it.
+
+    That takes seconds, which a rank does not have after SIGTERM. If the workload has compiled
+    anything, the module is there already.
+    """
+    names = vars(sys.modules["torch"])
+    lazily = names["__getattr__"]
+    dumping = threading.get_ident()
+
+    def attribute(name: str) -> Any:
+        if name == "_inductor" and threading.get_ident() == dumping:
+            raise AttributeError(name)
+        return lazily(name)
+
+    names["__getattr__"] = attribute
+    try:
+        yield
+    finally:
+        names["__getattr__"] = lazily
+
+
 def dump_flight_recorder(session: Session, number: int, trigger: str, backends: set[str]) -> None:
     """A dump never replaces an earlier one: after a timeout, a rank looks healthy again."""
     available = recorders()
@@ -50,7 +74,8 @@ def dump_flight_recorder(session: Session, number: int, trigger: str, backends: 
         folder.mkdir(parents=True, exist_ok=True)
         name = f"rank_{session.rank}" + (f".{backend}" if position else "")
         draft = folder / f".{name}"
-        draft.write_bytes(available[backend]() + trailer)
+        with _without_importing_inductor():
+            draft.write_bytes(available[backend]() + trailer)
         draft.replace(folder / name)
 
 

@@ -6,7 +6,6 @@ import ctypes
 import faulthandler
 import os
 import signal
-import threading
 from pathlib import Path
 from typing import Callable
 
@@ -31,10 +30,11 @@ class Termination:
     def __init__(self, wakeup_fd: int, dump: Callable[[], None], leave: Callable[[], None]) -> None:
         self._dump = dump
         self._leave = leave
-        self._lock = threading.RLock()
         self._dumped = False
         self._wakeup_fd = wakeup_fd
-        self._handler = lambda number, _: self.noticed(number)
+        # It only passes the signal on, in case asyncio has taken the wakeup descriptor over: it
+        # can interrupt itself, or code that holds a lock which a dump needs.
+        self._handler = lambda number, _: os.write(wakeup_fd, bytes([number]))
         signal.signal(signal.SIGTERM, self._handler)
         signal.set_wakeup_fd(wakeup_fd, warn_on_full_buffer=False)
         os.register_at_fork(after_in_child=self._forget)
@@ -42,19 +42,17 @@ class Termination:
     def noticed(self, number: int) -> None:
         if number != signal.SIGTERM:
             return
-        with self._lock:
-            if not self._dumped:
-                self._dumped = True
-                self._dump()
-            if signal.getsignal(signal.SIGTERM) is self._handler:
-                self._leave()
-                # `signal.signal` is for the main thread only.
-                ctypes.CDLL(None).signal(signal.SIGTERM, ctypes.c_void_p(0))
-                os.kill(os.getpid(), signal.SIGTERM)
+        if not self._dumped:
+            self._dumped = True
+            self._dump()
+        if signal.getsignal(signal.SIGTERM) is self._handler:
+            self._leave()
+            # `signal.signal` is for the main thread only.
+            ctypes.CDLL(None).signal(signal.SIGTERM, ctypes.c_void_p(0))
+            os.kill(os.getpid(), signal.SIGTERM)
 
     def _forget(self) -> None:
         """A SIGTERM to a forked data loader is not one to the rank."""
-        self._dumped = True
         current = signal.set_wakeup_fd(-1)
         if current != self._wakeup_fd:
             signal.set_wakeup_fd(current)

@@ -57,6 +57,8 @@ class Watcher:
 
     def dump(self, trigger: str, stacks: bool = True) -> None:
         with self._lock:
+            if self._beat["ended"]:
+                return
             self._dumps += 1
             if stacks:
                 with self._session.guard("stacks"):
