@@ -1,6 +1,5 @@
 """Whatever is dropped, shifted or cut off, a row stays unmatched before it is matched wrongly."""
 
-import os
 import random
 from collections import defaultdict
 
@@ -8,7 +7,8 @@ import pytest
 from support import join
 from support.join import MS, US
 
-SEEDS = range(int(os.environ.get("RANKTRACE_TEST_SEEDS", 15)))
+# The high seeds once gave a false match.
+SEEDS = [*range(10), 39, 40, 64, 87, 113]
 
 
 def window(rng, calls, rank):

@@ -76,14 +76,24 @@ def keys_by_order(rows: pl.LazyFrame) -> pl.DataFrame:
     collectives = timed.filter(~paired, pl.col("start_ns").is_not_null()).with_columns(
         lane=hashed("group", "gloo", batch.alias("batch"))
     )
-    for (lane,), cohort in collectives.partition_by("lane", as_dict=True).items():
-        streams = [_Stream.of(part) for part in cohort.partition_by("process")]
-        reference = max(streams, key=lambda stream: len(stream.ids))
-        for stream in streams if len(streams) > 1 else ():
-            if fit := (0, 0) if stream is reference else _fit(reference, stream):
-                found = _places(reference, stream, *fit).with_columns(lane=pl.lit(lane, pl.Int64))
-                keys.append(found.select("id", key=hashed("lane", "place"), lane="lane"))
+    keys += [_match_cohort(cohort) for cohort in collectives.partition_by("lane")]
     return pl.concat(keys)
+
+
+def _match_cohort(rows: pl.DataFrame) -> pl.DataFrame:
+    streams = [_Stream.of(part) for part in rows.partition_by("process")]
+    if len(streams) < 2:
+        return pl.DataFrame(schema=_KEYS)
+    reference = max(streams, key=lambda stream: len(stream.ids))
+    found = pl.concat(
+        _places(reference, stream, *fit)
+        for stream in streams
+        if (fit := (0, 0) if stream is reference else _fit(reference, stream))
+    ).with_columns(lane=pl.lit(rows["lane"][0], pl.Int64))
+    if rows["group"][0] is None:
+        # Ranks of sibling groups run alike calls side by side, so a part of them proves nothing.
+        found = found.filter(pl.len().over("place") == len(streams))
+    return found.select("id", key=hashed("lane", "place"), lane="lane")
 
 
 def _places(reference: _Stream, stream: _Stream, lag: int, offset: int) -> pl.DataFrame:

@@ -74,7 +74,8 @@ def align_torn_log(calls: Signatures, lines: Signatures, first: int, lost: int) 
     earliest = _earliest_places(every, lines)
     if earliest is None:
         return None
-    ends_together = bool(earliest[-1] + 1 == first + len(calls))
+    # Lines lost among calls that the buffer lost too could make the ends meet by chance.
+    ends_together = bool(not first and earliest[-1] + 1 == len(calls))
     end = earliest[-1] + 1 if ends_together else reach
     from_the_end = _earliest_places(every[:end][::-1], lines[::-1])
     if from_the_end is None:

@@ -64,15 +64,31 @@ class Choices:
                 found.append(Tables(folder, read))
         return found
 
+    def _logged_in(self, tables: Tables) -> pl.DataFrame:
+        """A leader's decisions speak for all its groups of one size only if the log covers all."""
+        decisions = _decisions(tables, self._world)
+        if decisions["communicator"].is_null().all():
+            return decisions
+        size = ("leader", "nranks")
+        led = self._rows.filter(~pl.col("gloo")).select(*size, "group").drop_nulls().unique()
+        logged = pl.col("communicator").drop_nulls().n_unique().over(size)
+        return (
+            decisions.join(
+                led.group_by(size).len().collect(engine="streaming"), on=size, how="left"
+            )
+            .with_columns(leader=pl.when((logged >= pl.col("len")).fill_null(True)).then("leader"))
+            .drop("len")
+        )
+
     @cached_property
     def _decisions(self) -> pl.DataFrame:
-        own = _decisions(self._tables, self._world).with_columns(borrowed=False)
+        own = self._logged_in(self._tables).with_columns(borrowed=False)
         if own["nranks"].is_not_null().any():
             # The leader's joined rows show which group a communicator serves.
             groups = self._rows.select("communicator", "group").drop_nulls().unique()
             served = groups.collect(engine="streaming").unique("communicator", keep="none")
             return own.join(served, on="communicator", how="left")
-        theirs = (_decisions(other, self._world) for other in self._others)
+        theirs = (self._logged_in(other) for other in self._others)
         return pl.concat(
             [own, *(d.with_columns(communicator=None, borrowed=True) for d in theirs)],
             how="vertical_relaxed",
