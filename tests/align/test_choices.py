@@ -77,3 +77,31 @@ def test_decisions_come_from_another_launch_only_if_this_one_logged_none(tmp_pat
 
     assert reductions("plain") == {("NVLS", True)}
     assert reductions("logged", join.nccl_log(calls)) == {("Ring", False)}
+
+
+def test_the_transport_can_come_from_another_launchs_real_log(tmp_path, corpus):
+    theirs = join.aligned_files(
+        tmp_path / "other", corpus / "nccl-logs/nccl-2.28.9-socket-single-node.log"
+    )
+    end = theirs.get("communicators").drop_nulls(["rank", "transport"]).row(0, named=True)
+    entry = {"rank": end["rank"], "process_group": "0", "collective_seq_id": 1, "op": "all_reduce"}
+    ours = {"flight_recorder_summary": [entry], "runs": [{"world_size": end["nranks"]}]}
+
+    rows = join.aligned(tmp_path / "ours", ours, others=[tmp_path / "other/read"]).get(
+        "collectives"
+    )
+
+    assert rows.select("transport", "join").rows() == [
+        (end["transport"], "only source; transport from another launch")
+    ]
+
+
+def test_a_line_belongs_to_the_latest_communicator_at_its_address(tmp_path):
+    end = {"rank": 0, "host": "alpha", "pid": 1, "file": "log", "comm": "0x1", "nranks": 2}
+    born = [(0, "first", "P2P"), (5, "second", "SHM")]
+    ends = [{**end, "ordinal": n, "communicator": name, "transport": via} for n, name, via in born]
+    lines = [{**end, "ordinal": n, "kind": "coll_info", "op": "all_reduce"} for n in (1, 4, 6)]
+
+    tables = join.joined(tmp_path, {"communicators": ends, "nccl_debug_evidence": lines})
+
+    assert tables.get("collectives")["transport"].to_list() == ["P2P", "P2P", "SHM"]

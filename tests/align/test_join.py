@@ -250,6 +250,7 @@ def test_two_processes_of_unknown_rank_in_one_capture(tmp_path, corpus, path, ca
     assert timed.group_by("call").agg(pl.col("wait_ns").min())["wait_ns"].to_list() == [0] * calls
     assert timed["join"].str.contains("among the ranks seen").all()
     assert rows["rank"].is_null().all()
+    assert rows["late_rank"].is_null().all()
 
 
 def test_a_real_torn_log_gives_its_whole_lines_and_their_decisions(tmp_path, corpus):

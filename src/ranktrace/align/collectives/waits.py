@@ -11,9 +11,11 @@ from ranktrace.align.collectives.rows import (
     SIZE_UNKNOWN,
     mark_where,
 )
+from ranktrace.limits import MAX_RANKS
 from ranktrace.ops import SYNCHRONIZING
 
 _START, _DURATION = pl.col("start_ns"), pl.col("duration_ns")
+_RANK_ROOM = 2 * MAX_RANKS
 _PAIRED = pl.col("op").is_in(["send", "recv"])
 
 
@@ -118,11 +120,17 @@ def _gather(rows: pl.LazyFrame) -> pl.DataFrame:
             first_end=(_START + _DURATION).min(),
             shortest=_DURATION.min(),
             longest=_DURATION.max(),
-            latest_rank=pl.col("rank").max_by(_START),
-            quickest_rank=pl.col("rank").min_by(_DURATION),
+            latest_rank=_rank_with_most(_START),
+            quickest_rank=_rank_with_most(-_DURATION),
         )
         .collect(engine="streaming")
     )
+
+
+def _rank_with_most(value: pl.Expr) -> pl.Expr:
+    """Unlike `max_by`, settles a tie in the same way on every run."""
+    packed = value.cast(pl.Int128) * _RANK_ROOM + pl.col("rank").fill_null(-1) + 1
+    return (packed.max() % _RANK_ROOM).cast(pl.Int64) - 1
 
 
 def _same(column: str) -> pl.Expr:
@@ -162,6 +170,7 @@ def _judge(calls: pl.DataFrame, world: int | None) -> pl.DataFrame:
             late_rank=pl.when(by_start)
             .then(pl.when(lead > uncertainty).then("latest_rank"))
             .when(by_duration & (pl.col("longest") > pl.col("shortest")))
-            .then("quickest_rank"),
+            .then("quickest_rank")
+            .replace(-1, None),
         )
     )
