@@ -2,27 +2,20 @@
 
 from __future__ import annotations
 
-from importlib import import_module
-from importlib.util import find_spec
 from typing import get_args
 
+from ranktrace.diagnose.failures import find_failures
+from ranktrace.diagnose.settings import find_misconfiguration
+from ranktrace.diagnose.slowness import find_slowness
 from ranktrace.findings import Confidence, Finding
 from ranktrace.store import Tables
 
-_DETECTORS = {
-    "failures": "find_failures",
-    "settings": "find_misconfiguration",
-    "slowness": "find_slowness",
-}
 _FAILURES = ("mismatch", "crash", "hang")
 
 
 def diagnose(tables: Tables) -> list[Finding]:
     """Most important first: what ended the job, then what cost it the most time."""
-    findings: list[Finding] = []
-    for module, function in _DETECTORS.items():
-        if find_spec(f"{__name__}.{module}") is not None:  # TEMPORARY
-            findings += getattr(import_module(f"{__name__}.{module}"), function)(tables)
+    findings = [*find_failures(tables), *find_misconfiguration(tables), *find_slowness(tables)]
     _locate(findings, tables)
     return sorted(findings, key=_importance)
 

@@ -1,0 +1,251 @@
+"""Time in which a profiled process computed nothing: waiting for input, or held up in Python."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+import polars as pl
+
+from ranktrace.diagnose.slowness.contention import RunQueue
+from ranktrace.diagnose.slowness.intervals import MS, Intervals, median, quantile, total
+from ranktrace.diagnose.slowness.recordings import Recording
+from ranktrace.diagnose.slowness.storms import LAYERS
+from ranktrace.diagnose.slowness.symptoms import Symptom, evidence, spell
+from ranktrace.findings import Evidence
+
+_SHORTEST_NS = 8 * MS
+_SHORTEST_LONE_NS = 40 * MS
+_SMALLEST_SHARE = 0.1
+_SMALLEST_LOADER_SHARE = 0.15
+_MOST_STEPS = 0.8
+# A pause must be this many times the delays that a busy machine scatters over the same profile.
+_ABOVE_NOISE = 3
+# No scheduler keeps a process waiting this long, in the same place, time after time.
+_BEYOND_NOISE_NS = 150 * MS
+_SMALLEST_GAP_NS = MS // 2
+_LOST = pl.col("lost")
+
+_FEED = (
+    "Give the DataLoader more workers, with persistent_workers and a higher prefetch_factor, move "
+    "decoding and augmentation out of the training process, and check the storage it reads from."
+)
+_LOOK = (
+    "Look there for logging, checkpoints, locks or requests to other services, and move them to a "
+    "thread or run them less often. To name the function, use the `cprofile` instrument or "
+    "`with_stack`; the `stages` instrument tells a garbage collection from other pauses."
+)
+
+
+def find_pauses(recording: Recording, run_queue: RunQueue) -> Iterator[Symptom]:
+    fetches = _costed(recording.of("loader"), recording, run_queue)
+    gaps = _gaps(recording, run_queue)
+    noise = _noise(recording, gaps, run_queue)
+    yield from _starved(recording, fetches, noise)
+    for _, same in gaps.filter(_LOST >= _SHORTEST_NS).group_by("place", maintain_order=True):
+        # A scheduler's delay at the same place as a long pause is no part of its rhythm.
+        long = same.filter(quantile(same["lost"], 0.75) <= _LOST * 3)
+        if _stands_out(recording, long, noise, gaps):
+            yield _stall(recording, long)
+
+
+def _costed(rows: pl.DataFrame, recording: Recording, run_queue: RunQueue) -> pl.DataFrame:
+    """`lost` leaves out what had another cause, or cost nothing because the GPU had work."""
+    rows = recording.in_steps(rows)
+    hidden = Intervals.covering(recording.of("kernel", "gc"), recording.collections)
+    unscheduled = run_queue.within(recording.rank, rows)
+    lost = pl.col("end_ns") - pl.col("start_ns") - hidden.overlap(rows) - unscheduled
+    return rows.with_columns(lost=lost.clip(0))
+
+
+def _gaps(recording: Recording, run_queue: RunQueue) -> pl.DataFrame:
+    """Idle time, with a `place` that is equal wherever the program is at the same point."""
+    operators, steps = recording.operators, recording.steps
+    if operators.is_empty():
+        schema = dict.fromkeys(("start_ns", "end_ns", "step", "lost", "place"), pl.Int64)
+        return pl.DataFrame(schema=schema)
+    kinds = ("runtime", "loader", "collective", "gc", "kernel", "transfer")
+    busy = Intervals.covering(operators, recording.of(*kinds), recording.collections)
+    gaps = busy.gaps(steps["start_ns"][0], steps["end_ns"][-1]).filter(
+        pl.col("end_ns") - pl.col("start_ns") >= _SMALLEST_GAP_NS,
+        # Gloo's thread had yet to pick the call up.
+        ~pl.col("end_ns").is_in(recording.of("collective")["start_ns"].implode()),
+    )
+    # What follows the last operator is the profiler closing, unless the user's own range holds it.
+    last = recording.of("operator", "annotation", "optimizer").select(pl.max("end_ns")).item()
+    gaps = gaps.with_columns(pl.col("end_ns").clip(upper_bound=last))
+    gaps = _costed(gaps.filter(pl.col("end_ns") > pl.col("start_ns")), recording, run_queue)
+    return _placed(gaps, recording)
+
+
+def _placed(gaps: pl.DataFrame, recording: Recording) -> pl.DataFrame:
+    """The place is the range that a gap is in, or else the operator that ends it."""
+    # Gaps that run through several ranges are cut at their edges, to keep their causes apart.
+    ranges = recording.of("annotation")
+    edges = np.unique(np.concatenate([ranges["start_ns"].to_numpy(), ranges["end_ns"].to_numpy()]))
+    idle = Intervals.covering(gaps)
+    cuts = edges[idle.within(edges - 1, edges + 1) == 2]
+    pieces = pl.DataFrame(
+        {
+            "start_ns": np.sort(np.concatenate([idle.starts, cuts])),
+            "end_ns": np.sort(np.concatenate([idle.ends, cuts])),
+        }
+    )
+    whole = gaps.select("start_ns", kept=_LOST / (pl.col("end_ns") - pl.col("start_ns")))
+    length = pl.col("end_ns") - pl.col("start_ns")
+    pieces = (
+        recording.in_steps(pieces.filter(length >= _SMALLEST_GAP_NS))
+        .join_asof(whole, on="start_ns", check_sortedness=False)
+        .with_columns(lost=(length * pl.col("kept")).cast(pl.Int64))
+    )
+    opened = ranges.select("start_ns", range="name", closed="end_ns")
+    following = recording.operators.select(end_ns="start_ns", next="name")
+    numberless = pl.col("range").cast(pl.String).str.replace_all(r"\d+", "")
+    return (
+        pieces.join_asof(opened, on="start_ns", check_sortedness=False)
+        .join_asof(following, on="end_ns", strategy="forward", check_sortedness=False)
+        .with_columns(
+            place=pl.when(pl.col("closed") >= pl.col("end_ns"))
+            .then(numberless)
+            .otherwise(pl.col("next").cast(pl.String).fill_null(pl.lit(following["next"][0])))
+        )
+        .drop("kept", "range", "closed", "next")
+    )
+
+
+def _noise(recording: Recording, gaps: pl.DataFrame, run_queue: RunQueue) -> float:
+    """How long this machine holds a process up by chance, judged by where nothing else could."""
+    if run_queue.knows(recording.rank):
+        return 0.0
+    duration = pl.col("duration_ns")
+    usual = duration.quantile(0.9, "lower").over("name")
+    stretched = recording.in_steps(recording.operators).filter(
+        usual < MS, duration > usual + MS, recording.of("kernel").is_empty()
+    )
+    scattered = gaps.filter(pl.len().over("place") == 1).sort("lost", descending=True).slice(1)
+    delays = pl.concat([stretched["duration_ns"], scattered["lost"]])
+    return quantile(delays, 0.9)
+
+
+def _is_clear(lost: pl.Series, noise: float) -> bool:
+    return median(lost) >= min(_ABOVE_NOISE * noise, _BEYOND_NOISE_NS)
+
+
+def _starved(recording: Recording, fetches: pl.DataFrame, noise: float) -> Iterator[Symptom]:
+    lost = fetches["lost"]
+    # The first batch of an epoch waits for the workers to start.
+    later = lost.sort()[:-1]
+    long = fetches.filter(_LOST >= _SHORTEST_NS)
+    if (
+        long.height >= 2
+        and total(later) >= _SHORTEST_NS / 2 * len(later)
+        and total(later) >= _SMALLEST_LOADER_SHARE * (recording.own_ns - total(lost) + total(later))
+        and _is_clear(long["lost"], noise)
+        and (long.height >= min(4, len(lost)) or median(long["lost"]) >= _SHORTEST_LONE_NS)
+    ):
+        longest = long.sort("lost", descending=True)
+        yield Symptom(
+            cause="input_starvation",
+            rank=recording.rank,
+            confidence="high",
+            what=f"waited for the DataLoader: {long.height} of {fetches.height} batches took "
+            f"about {spell(median(long['lost']))}, {total(lost) / recording.observed_ns:.0%} of "
+            "the profiled time",
+            advice=_FEED,
+            lost_ns=total(lost),
+            observed_ns=recording.observed_ns,
+            activity=longest["name"][0],
+            evidence=evidence("spans", longest.drop("step", "tid"), rank=recording.rank),
+        )
+
+
+def _stands_out(recording: Recording, long: pl.DataFrame, noise: float, gaps: pl.DataFrame) -> bool:
+    lost = long["lost"]
+    if total(lost) < _SMALLEST_SHARE * recording.own_ns or not _is_clear(lost, noise):
+        return False
+    if long["step"].n_unique() > 2:
+        return True
+    # So few are believed only if they are long, alike, and not the first step warming up.
+    ordinary = (recording.own_ns - total(gaps.filter(_LOST >= _SHORTEST_NS)["lost"])) / (
+        recording.steps.height
+    )
+    return (
+        long["step"].max() != 0
+        and quantile(lost, 0) >= max(_SHORTEST_LONE_NS / len(lost), ordinary / 2)
+        and quantile(lost, 0) >= 0.6 * quantile(lost, 1)
+        and _is_clear(lost, 2 * noise)
+    )
+
+
+def _stall(recording: Recording, long: pl.DataFrame) -> Symptom:
+    steps, count = long["step"].unique().sort(), recording.steps.height
+    start_ns, end_ns = long.sort("lost").select("start_ns", "end_ns").row(long.height // 2)
+    inside = recording.around(start_ns, end_ns, "annotation", "optimizer")
+    function = recording.around(start_ns, end_ns, "python")
+    period = _period(steps, count)
+    when = f"every {period} steps" if period else f"in {len(steps)} of {count} steps"
+    pause = f"{spell(median(long['lost']))} {when}"
+    share = f"{total(long['lost']) / recording.observed_ns:.0%} of the profiled time"
+    symptom = Symptom(
+        cause="host_stall",
+        rank=recording.rank,
+        confidence="high" if len(steps) > 2 else "medium" if len(steps) == 2 else "low",
+        what=f"ran no operator or kernel for {pause}, {share}",
+        advice=_LOOK if len(steps) > 1 else f"Profile more steps to see if it recurs. {_LOOK}",
+        lost_ns=total(long["lost"]),
+        observed_ns=recording.observed_ns,
+        activity=next(iter(pl.concat([inside, function])["name"]), None),
+        evidence=_evidence(recording, long, inside, function),
+        is_vague=not period,
+    )
+    if list(function["name"]) == ["<built-in function collect>"]:
+        return replace(
+            symptom,
+            cause="gc_pause",
+            what=f"spent {pause} in gc.collect(), {share}",
+            advice="Call gc.collect() less often, and gc.freeze() once the model is built.",
+            is_vague=False,
+        )
+    if len(steps) >= _MOST_STEPS * count and _comes_before_the_model(recording, long):
+        return replace(
+            symptom,
+            cause="input_starvation",
+            confidence="medium",
+            what=f"sat idle for {pause} before the model's first layer, where a batch is fetched: "
+            f"{share}. No DataLoader event confirms that it waited for input",
+            advice="If that is where the batch is made, prepare the next one in other processes "
+            "while this one is computed. If not, the `cprofile` instrument names the function.",
+        )
+    return symptom
+
+
+def _period(steps: pl.Series, count: int) -> int | None:
+    """The number of steps from one pause to the next, if that is regular and more than one."""
+    apart = steps.diff().drop_nulls()
+    usual = round(median(apart))
+    if usual < 2 or (apart == usual).sum() < 0.75 * len(apart):
+        return None
+    # Two pauses are always evenly spaced. They are a rhythm only if no third is missing.
+    return usual if len(apart) > 1 or (steps[0] < usual and count - steps[-1] <= usual) else None
+
+
+def _comes_before_the_model(recording: Recording, long: pl.DataFrame) -> bool:
+    """Where torch's DataLoader is in use, its own events say what input cost."""
+    operators = recording.in_steps(recording.operators)
+    layers = operators.filter(pl.col("name").cast(pl.String).str.contains(LAYERS))
+    first = (layers if layers.height else operators).group_by("step").agg(layer=pl.min("start_ns"))
+    early = long.join(first, on="step").filter(pl.col("end_ns") <= pl.col("layer"))
+    return recording.of("loader").is_empty() and early.height * 2 > long.height
+
+
+def _evidence(
+    recording: Recording, long: pl.DataFrame, inside: pl.DataFrame, function: pl.DataFrame
+) -> list[Evidence]:
+    length = pl.col("end_ns") - pl.col("start_ns")
+    steps = recording.steps[long["step"].unique().sort()].with_columns(duration_ns=length)
+    return [
+        *evidence("spans", inside.drop("tid"), rank=recording.rank),
+        *evidence("host_calls", function.drop("tid"), rank=recording.rank),
+        *evidence("steps", steps, rank=recording.rank),
+    ]

@@ -1,0 +1,108 @@
+"""Collectives that are matched across ranks, sorted into the rounds of the program's loop."""
+
+from __future__ import annotations
+
+import numpy as np
+import polars as pl
+
+from ranktrace.store import Tables
+
+_LONGEST_CYCLE = 2000
+_CALLS_TO_FIND_CYCLE = 8000
+_COLUMNS = (
+    *("rank", "call", "group", "seq", "op", "bytes", "nranks", "timed_by", "transport"),
+    *("start_ns", "enqueued_ns", "duration_ns", "wait_ns", "transfer_ns"),
+)
+_AT, _WAIT = pl.col("at"), pl.col("wait_ns")
+
+
+def matched_calls(tables: Tables, periods: pl.DataFrame) -> pl.DataFrame:
+    """Rows of `collectives` with a wait, in order, and these further columns.
+
+    `at` is when the rank came, `round` counts steps or cycles, `round_ns` is that round's length,
+    `by_step` says which of the two, and `one_clock` is false if the clocks could not be compared.
+    """
+    rows = tables.scan("collectives").filter(
+        pl.col("call").is_not_null(),
+        pl.col("rank").is_not_null(),
+        ~pl.col("warmup").fill_null(False),
+    )
+    if tables.rows("measurement_summary"):
+        # Between its timed calls the probe fills and checks buffers, and then meets at a barrier.
+        rows = rows.filter(pl.col("warmup").is_not_null())
+    calls = (
+        rows.select(*_COLUMNS, at=pl.coalesce("start_ns", "enqueued_ns"))
+        .drop_nulls("at")
+        .cast({pl.String: pl.Categorical})
+        .collect(engine="streaming")
+        .sort("call", "rank")
+    )
+    one_clock = calls["wait_ns"].count() * 2 >= calls.height
+    calls = calls.drop_nulls("wait_ns") if one_clock else _waits_from_enqueueing(calls)
+    rounds = _rounds(tables, calls, periods)
+    return (
+        calls.join_asof(rounds, on="call", check_sortedness=False)
+        .drop_nulls(["round", "round_ns"])
+        .with_columns(one_clock=one_clock)
+    )
+
+
+def _waits_from_enqueueing(calls: pl.DataFrame) -> pl.DataFrame:
+    """Dumps that torch wrote name no host, so their times are taken at face value."""
+    whole = calls.filter(pl.len().over("call") == pl.col("nranks").fill_null(2))
+    overtaken = _AT.shift(-1).over("rank") < _AT.max().over("call")
+    if (whole.select(overtaken.mean()).item() or 0) > 0.1:
+        # Ranks seem to go on before the last has come. A lag that never varies may be a clock's.
+        lagging = whole.with_columns(lag=_AT - _AT.min().over("call"))
+        offset = pl.col("lag").quantile(0.1, "lower").over("rank").cast(pl.Int64)
+        whole = lagging.with_columns(at=_AT - offset).drop("lag")
+    return whole.with_columns(wait_ns=_AT.max().over("call") - _AT)
+
+
+def _rounds(tables: Tables, calls: pl.DataFrame, periods: pl.DataFrame) -> pl.DataFrame:
+    """The first `call` of each round, as the rank with the most calls saw them."""
+    rank = calls["rank"].mode().min()
+    own = calls.filter(pl.col("rank").eq_missing(rank)).sort("at")
+    steps = periods.filter(pl.col("rank").eq_missing(rank))
+    if steps.height:
+        offset = _clock_offset(tables, rank)
+        stepped = own.select("call", _AT + offset).join_asof(
+            steps, left_on="at", right_on="start_ns", check_sortedness=False
+        )
+        inside = pl.col("end_ns") >= _AT
+        if stepped.select(inside.any()).item():
+            return stepped.select(
+                "call",
+                round=pl.when(inside).then("step"),
+                round_ns=pl.col("end_ns") - pl.col("start_ns"),
+                by_step=True,
+            ).sort("call")
+    starts = own.gather_every(_cycle(own))
+    length = _AT.diff()
+    # The first round holds the job's start-up, unless a profile began after that.
+    warm = (pl.int_range(pl.len()) > 0) | (pl.col("timed_by") == "torch_profiler")
+    return starts.select(
+        "call",
+        round=pl.int_range(pl.len()),
+        round_ns=pl.when(warm).then(pl.max_horizontal(length, length.shift(-1))),
+        by_step=False,
+    ).sort("call")
+
+
+def _clock_offset(tables: Tables, rank: object) -> int:
+    """Steps are on their host's clock, and collectives on the common one."""
+    hosts = tables.scan("collectives").filter(rank=rank).select("host").head(1).collect()["host"]
+    clocks = tables.get("clocks").filter(
+        (pl.col("rank") == rank) | pl.col("host").is_in(hosts.implode())
+    )
+    return next(iter(clocks["offset_ns"].drop_nulls()), 0)
+
+
+def _cycle(own: pl.DataFrame) -> int:
+    """After how many calls the program repeats itself."""
+    kinds = own.tail(_CALLS_TO_FIND_CYCLE).select(pl.struct("group", "op", "bytes").hash())
+    sequence = kinds.to_series().to_numpy()
+    for length in range(1, min(_LONGEST_CYCLE, len(sequence) // 3) + 1):
+        if np.mean(sequence[length:] == sequence[:-length]) >= 0.95:
+            return length
+    return 1

@@ -1,0 +1,144 @@
+"""Ranks that come late to collectives by their own doing."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import polars as pl
+
+from ranktrace.diagnose.slowness.intervals import MS, median, quantile, total
+from ranktrace.store import Tables
+
+_FEWEST_ROUNDS = 3
+_SMALLEST_SHARE = 0.1
+# On a CPU, ranks reach a call a few of the scheduler's time slices apart.
+_SHORTEST_ON_HOST_NS = 10 * MS
+_SHORTEST_ON_GPU_NS = MS
+_BEYOND_NOISE_NS = 150 * MS
+_ABOVE_NOISE = 3
+_MOST_ROUNDS = 0.8
+_AT, _WAIT, _LATE = pl.col("at"), pl.col("wait_ns"), pl.col("late")
+
+
+@dataclass(frozen=True)
+class LateRank:
+    rank: int
+    usual_ns: float  # in the rounds in which it was late
+    lost_ns: int
+    observed_ns: int
+    late_rounds: int
+    rounds: int
+    unit: str
+    first_round: int | None  # if it was on time until then, and late from then on
+    waiting: list[int]
+    worst: pl.DataFrame  # rows of `collectives`: its own first, then those that waited
+    one_clock: bool
+    has_durations: bool
+
+    @property
+    def is_steady(self) -> bool:
+        return self.late_rounds >= _MOST_ROUNDS * self.rounds
+
+
+def find_late_ranks(tables: Tables, calls: pl.DataFrame) -> list[LateRank]:
+    if calls.is_empty():
+        return []
+    # Gloo's Flight Recorder misses sends and receives, and so the waiting in them.
+    if (messages := calls.filter(op="recv")).height:
+        first, last = messages["round"].min(), messages["round"].max()
+        calls = calls.filter(pl.col("round").is_between(pl.lit(first), pl.lit(last)))
+    # Held against the early half, two ranks that are late together both show.
+    calls = calls.with_columns(usual=_WAIT.quantile(0.5, "higher").over("call").cast(pl.Int64))
+    calls = calls.with_columns(late=(pl.col("usual") - _WAIT).clip(0))
+    rounds = _by_round(calls)
+    on_gpu = _is_on_gpu(tables, calls)
+    ranks = rounds.group_by("rank").agg(_LATE.sum()).sort("late", "rank")["rank"]
+    punctual = rounds.filter(pl.col("rank").is_in(ranks[: (len(ranks) + 1) // 2].implode()))
+    noise = quantile(punctual.group_by("round").agg(_LATE.max())["late"], 0.9)
+    least = max(_SHORTEST_ON_GPU_NS if on_gpu else _SHORTEST_ON_HOST_NS, _ABOVE_NOISE * noise)
+    is_late = pl.max_horizontal(least, _SMALLEST_SHARE * pl.col("round_ns")) <= _LATE
+    suspects = rounds.with_columns(is_late=is_late).filter(
+        pl.col("is_late").sum().over("rank") >= _FEWEST_ROUNDS
+    )
+    found = {}
+    for (rank,), own in suspects.group_by("rank", maintain_order=True):
+        late = own.filter("is_late")
+        late = late.filter(quantile(late["late"], 0.75) <= _LATE * 3)
+        if (
+            late.height >= _FEWEST_ROUNDS
+            and total(late["late"]) >= _SMALLEST_SHARE * total(own["round_ns"])
+            and (on_gpu or _is_no_accident(late["late"], own.height))
+        ):
+            found[rank] = (own, late)
+    return [_describe(rank, own, late, calls, list(found)) for rank, (own, late) in found.items()]
+
+
+def _by_round(calls: pl.DataFrame) -> pl.DataFrame:
+    """Each rank's lateness in each round, less what others caused."""
+    transfer = pl.col("transfer")
+    rounds = (
+        calls.with_columns(
+            waited=pl.when(pl.col("usual") * 3 <= _WAIT * 4).then(_WAIT).otherwise(0)
+        )
+        .sort("rank", "round", "at")
+        .group_by("rank", "round", maintain_order=True)
+        .agg(
+            pl.col("round_ns").first(),
+            late=_covered(_AT - _LATE, _AT),
+            waited=_covered(_AT, _AT + pl.col("waited")),
+            transfer=pl.col("transfer_ns").sum(),
+        )
+    )
+    # A rank that waited in one group, or had a slower transfer, is late in the next for that.
+    passed_on = pl.col("waited") + (transfer - transfer.quantile(0.5, "lower").over("round")).clip(
+        0
+    )
+    return rounds.select(
+        "rank", "round", "round_ns", late=(_LATE - passed_on).clip(0).cast(pl.Int64)
+    )
+
+
+def _covered(start: pl.Expr, end: pl.Expr) -> pl.Expr:
+    """Calls in flight together, such as DDP's buckets, share one delay."""
+    starts, reached = start.sort(), end.sort_by(start).cum_max()
+    return (reached - pl.max_horizontal(starts, reached.shift())).sum()
+
+
+def _is_on_gpu(tables: Tables, calls: pl.DataFrame) -> bool:
+    by_events = (calls["timed_by"] == "flight_recorder").any()
+    kernels = tables.scan("kernels").filter("is_collective").head(1).collect()
+    return bool(calls["one_clock"][0] and (by_events or kernels.height))
+
+
+def _is_no_accident(late: pl.Series, rounds: int) -> bool:
+    """A busy machine favours one rank for a while, but by amounts that scatter widely."""
+    alike = quantile(late, 0.25) >= 0.7 * quantile(late, 0.75)
+    lasting = len(late) >= max(50, _MOST_ROUNDS * rounds)
+    clear = len(late) >= 6 or median(late) >= 2.5 * _SHORTEST_ON_HOST_NS
+    return median(late) >= _BEYOND_NOISE_NS or lasting or (alike and clear)
+
+
+def _describe(
+    rank: int, own: pl.DataFrame, late: pl.DataFrame, calls: pl.DataFrame, culprits: list[int]
+) -> LateRank:
+    its = calls.filter(
+        pl.col("rank") == rank, pl.col("round").is_in(late["round"].implode())
+    ).filter(_LATE.max().over("round") <= _LATE * 2)
+    met = calls.join(its.select("call"), on="call", how="semi")
+    typical = its.sort("late", "call")["call"][its.height // 2]
+    since = own.filter(pl.col("round") >= late["round"][0])
+    began = since.height < own.height - 1 and late.height >= _MOST_ROUNDS * since.height
+    return LateRank(
+        rank=rank,
+        usual_ns=median(late["late"]),
+        lost_ns=total(late["late"]),
+        observed_ns=total(own["round_ns"]),
+        late_rounds=late.height,
+        rounds=own.height,
+        unit="step" if calls["by_step"][0] else "round",
+        first_round=late["round"][0] if began else None,
+        waiting=sorted(set(met["rank"]) - set(culprits)),
+        worst=met.filter(call=typical).sort(pl.col("rank") != rank, "rank"),
+        one_clock=calls["one_clock"][0],
+        has_durations=its["duration_ns"].count() > 0,
+    )
