@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import polars as pl
 
+from ranktrace.publish import scorecard
+from ranktrace.publish.compared.wording import comparison_verdict
 from ranktrace.publish.markdown import counted, ranks
 from ranktrace.publish.published import Published
 from ranktrace.results import RunEntry
@@ -21,6 +23,10 @@ def failed_checks(published: Published) -> pl.DataFrame:
 
 def verdict(published: Published) -> tuple[str, str]:
     """A headline and what qualifies it, as plain text."""
+    if compared := (published.manifest.config or {}).get("compare"):
+        return comparison_verdict(published.scan("comparison").collect(), compared["threshold_pct"])
+    if published.rows("scorecard"):
+        return scorecard.headline(published.scan("scorecard").collect())
     problems = [
         counted(count, noun)
         for count, noun in (

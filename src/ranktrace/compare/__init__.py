@@ -1,0 +1,1 @@
+"""Launches held against each other: within a campaign, and between two results."""

@@ -1,0 +1,1 @@
+"""The tables `overhead`, `ranking` and `comparison`, put into words."""
