@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -16,19 +16,37 @@ from ranktrace.tables import TABLES
 Frame = TypeVar("Frame", pl.DataFrame, pl.LazyFrame)
 
 _ROWS_PER_PART = 250_000
+# Below this many rows, planning a query costs more than running it.
+_FEW_ROWS = 20_000
+_AMENDED = "{}+amended"
 
 
 def conform(table: str, frame: Frame, constants: Mapping[str, object] | None = None) -> Frame:
     """Give a frame the table's columns, order and types. Absent columns are constant or null."""
     schema = TABLES[table].schema
-    present = set(frame.collect_schema())
+    present = set(frame.columns if isinstance(frame, pl.DataFrame) else frame.collect_schema())
     if unknown := present - set(schema):
         raise KeyError(f"table {table} has no column {sorted(unknown)}")
     fill = constants or {}
+    if isinstance(frame, pl.DataFrame) and frame.height < _FEW_ROWS:
+        return _conform_eagerly(schema, frame, fill)
     return frame.with_columns(
         (pl.col(name) if name in present else pl.lit(fill.get(name))).cast(dtype).alias(name)
         for name, dtype in schema.items()
     ).select(list(schema))
+
+
+def _conform_eagerly(
+    schema: pl.Schema, frame: pl.DataFrame, fill: Mapping[str, object]
+) -> pl.DataFrame:
+    given = {column.name: column for column in frame.get_columns()}
+    columns = []
+    for name, dtype in schema.items():
+        column = given.get(name)
+        if column is None:
+            column = pl.Series(name, [fill.get(name)]).new_from_index(0, frame.height)
+        columns.append(column if column.dtype == dtype else column.cast(dtype))
+    return pl.DataFrame(columns)
 
 
 def from_rows(table: str, rows: Iterable[Mapping[str, Any]]) -> pl.DataFrame:
@@ -37,6 +55,15 @@ def from_rows(table: str, rows: Iterable[Mapping[str, Any]]) -> pl.DataFrame:
     used = {name for row in listed for name in row}
     schema = TABLES[table].schema
     return pl.DataFrame(listed, schema={name: schema[name] for name in used})
+
+
+def part_name(table: str, part: str, number: int) -> str:
+    """A table's parts are read in the order of their names."""
+    return f"{table}.{part}-{number:06d}.parquet"
+
+
+def write_part(frames: Iterable[pl.DataFrame], path: Path) -> None:
+    pl.concat(frames).write_parquet(path, compression="lz4", statistics=False)
 
 
 class TableWriter:
@@ -63,17 +90,30 @@ class TableWriter:
                 self._flush(table)
 
     def write_rows(self, table: str, rows: Iterable[Mapping[str, Any]]) -> None:
-        self.write(table, from_rows(table, rows))
+        if listed := list(rows):
+            self.write(table, from_rows(table, listed))
+
+    def take_pending(self) -> dict[str, list[pl.DataFrame]]:
+        """Hand over the rows that are not on disk yet, for the caller to write."""
+        pending = dict(self._pending)
+        self._pending.clear()
+        self._pending_rows.clear()
+        return pending
 
     def replace(self, table: str, frame: pl.DataFrame | pl.LazyFrame) -> None:
         """Stream a whole table to disk now, in place of what this or an earlier stage wrote."""
         self.flush()
-        earlier = list(self.folder.glob(f"{table}.*.parquet"))
+        earlier = list(self.folder.glob(f"{table}[.+]*.parquet"))
         conform(table, frame.lazy(), self.constants).sink_parquet(
             self._next_path(table), compression="lz4"
         )
         for part in earlier:
             part.unlink()
+
+    def amend(self, table: str, columns: pl.LazyFrame) -> None:
+        """Like `replace`, once, for some columns of every row. The others are not copied."""
+        self.flush()
+        columns.sink_parquet(self._next_path(_AMENDED.format(table)), compression="lz4")
 
     def flush(self) -> None:
         for table in list(self._pending):
@@ -81,11 +121,10 @@ class TableWriter:
 
     def _flush(self, table: str) -> None:
         del self._pending_rows[table]
-        frame = pl.concat(self._pending.pop(table))
-        frame.write_parquet(self._next_path(table), compression="lz4", statistics=False)
+        write_part(self._pending.pop(table), self._next_path(table))
 
     def _next_path(self, table: str) -> Path:
-        self.written.append(self.folder / f"{table}.{self._part}-{len(self.written):06d}.parquet")
+        self.written.append(self.folder / part_name(table, self._part, len(self.written)))
         return self.written[-1]
 
     def __enter__(self) -> Self:
@@ -100,30 +139,31 @@ class Tables:
 
     def __init__(self, *folders: Path) -> None:
         self.folders = folders
+        self._rows: dict[str, int] = {}
 
     @cached_property
-    def _parts(self) -> dict[str, list[Path]]:
-        parts: dict[str, list[Path]] = {}
+    def _parts(self) -> dict[str, list[str]]:
+        parts: dict[str, list[str]] = {}
         for folder in reversed(self.folders):
             found = defaultdict(list)
             for name in sorted(os.listdir(folder)) if folder.is_dir() else ():  # noqa: PTH208
                 if name.endswith(".parquet"):
-                    found[name.partition(".")[0]].append(folder / name)
+                    found[name.partition(".")[0]].append(f"{folder}/{name}")
+            for table in found:
+                parts.pop(_AMENDED.format(table), None)
             parts.update(found)
         return parts
 
     def scan(self, table: str) -> pl.LazyFrame:
         """The table's rows in the order written; no rows if nothing wrote it."""
-        schema = TABLES[table].schema
         if table not in self._parts:
-            return pl.LazyFrame(schema=schema)
-        return pl.scan_parquet(
-            self._parts[table],
-            glob=False,
-            schema=schema,
-            missing_columns="insert",
-            extra_columns="ignore",
-        )
+            return _empty(table).lazy()
+        rows = _scan(table, self._parts[table])
+        if amended := self._parts.get(_AMENDED.format(table)):
+            newer = pl.scan_parquet(amended, glob=False)
+            both = pl.concat([rows.drop(newer.collect_schema()), newer], how="horizontal")
+            return both.select(list(TABLES[table].schema))
+        return rows
 
     def get(self, table: str) -> pl.DataFrame:
         return self.scan(table).collect()
@@ -131,4 +171,21 @@ class Tables:
     def rows(self, table: str) -> int:
         if table not in self._parts:
             return 0
-        return int(self.scan(table).select(pl.len()).collect().item())
+        if table not in self._rows:
+            self._rows[table] = _scan(table, self._parts[table]).select(pl.len()).collect().item()
+        return self._rows[table]
+
+
+@cache
+def _empty(table: str) -> pl.DataFrame:
+    return pl.DataFrame(schema=TABLES[table].schema)
+
+
+def _scan(table: str, parts: list[str]) -> pl.LazyFrame:
+    return pl.scan_parquet(
+        parts,
+        glob=False,
+        schema=TABLES[table].schema,
+        missing_columns="insert",
+        extra_columns="ignore",
+    )

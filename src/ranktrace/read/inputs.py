@@ -2,41 +2,22 @@
 
 from __future__ import annotations
 
-import multiprocessing
-import os
 import shutil
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import msgspec
 
-from ranktrace.errors import RanktraceError
 from ranktrace.files import STAGE_CODE, code_digest, digest, write_whole
-from ranktrace.read import read_source
+from ranktrace.read.batches import ReadFile, Task, in_batches, reuse
 from ranktrace.read.discover import discover
-from ranktrace.read.source import Outcome, Source
+from ranktrace.read.parallel import read_batches
+from ranktrace.read.source import Source
 from ranktrace.store import TableWriter
 
+__all__ = ["ReadFile", "read_inputs"]
+
 _INDEX = "index.json"
-# Starting the pool costs about as much as reading this much.
-_PARALLEL_FROM_BYTES = 24 << 20
-_TYPICAL_COMPRESSION = 12
-# Each process can hold a few hundred MB, and login nodes are shared.
-_MOST_PROCESSES = 16
-
-Progress = Callable[[int, int], object]
-
-
-class ReadFile(msgspec.Struct):
-    name: str
-    fingerprint: str
-    outcome: Outcome
-    parts: list[str]
-
-
-_Task = tuple[Source, str, Path, int]
 
 
 def read_inputs(
@@ -44,7 +25,7 @@ def read_inputs(
     folder: Path,
     *,
     leave_out: Iterable[Path] = (),
-    progress: Progress = lambda done, total: None,
+    progress: Callable[[int, int], object] = lambda done, total: None,
 ) -> list[ReadFile]:
     """Replace `folder` by the tables of these files, reusing those it holds of unchanged ones."""
     sources = discover(paths, [folder, *leave_out])
@@ -53,21 +34,23 @@ def read_inputs(
     shutil.rmtree(draft, ignore_errors=True)
     draft.mkdir(parents=True)
     code = code_digest(*STAGE_CODE["read"])
-    done: dict[str, ReadFile] = {}
-    tasks: list[_Task] = []
+    unchanged: dict[int, ReadFile] = {}
+    tasks: list[Task] = []
     for position, source in enumerate(sources):
         fingerprint = _fingerprint(source, code)
         known = earlier.get(fingerprint)
         # A failure can be mended without touching the file: by installing nsys, say.
         if known and known.outcome.status != "failed":
-            done[source.name] = _reuse(known, folder, draft, position)
+            unchanged[position] = known
         else:
-            tasks.append((source, fingerprint, draft, position))
-    progress(len(done), len(sources))
-    for file in _read_all(tasks):
-        done[file.name] = file
-        progress(len(done), len(sources))
-    files = [done[source.name] for source in sources]
+            tasks.append(Task(source, fingerprint, position))
+    files = reuse(unchanged, folder, draft)
+    progress(len(unchanged), len(sources))
+    files += read_batches(
+        in_batches(tasks), draft, lambda done: progress(len(unchanged) + done, len(sources))
+    )
+    positions = {source.name: position for position, source in enumerate(sources)}
+    files.sort(key=lambda file: positions[file.name])
     with TableWriter(draft, "all") as out:
         out.write_rows("inputs", ({"name": file.name, **vars(file.outcome)} for file in files))
     write_whole(draft / _INDEX, msgspec.json.encode(files))
@@ -75,10 +58,6 @@ def read_inputs(
     shutil.rmtree(folder, ignore_errors=True)
     draft.rename(folder)
     return files
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _fingerprint(source: Source, code: str) -> str:
@@ -93,50 +72,8 @@ def _load_index(folder: Path) -> dict[str, ReadFile]:
     except (OSError, msgspec.DecodeError):
         return {}
     present = {path.name for path in folder.iterdir()}
-    return {file.fingerprint: file for file in files if present.issuperset(file.parts)}
-
-
-def _reuse(file: ReadFile, folder: Path, draft: Path, position: int) -> ReadFile:
-    parts = []
-    for number, part in enumerate(file.parts):
-        parts.append(f"{part.partition('.')[0]}.{position:07d}-{number:06d}.parquet")
-        try:
-            (draft / parts[-1]).hardlink_to(folder / part)
-        except OSError:
-            shutil.copyfile(folder / part, draft / parts[-1])
-    return msgspec.structs.replace(file, parts=parts)
-
-
-def _read_all(tasks: Sequence[_Task]) -> Iterator[ReadFile]:
-    weight = sum(
-        source.path.stat().st_size
-        * (_TYPICAL_COMPRESSION if source.path.suffix in (".gz", ".xz") else 1)
-        for source, *_ in tasks
-    )
-    processes = min(usable_cores(), len(tasks), _MOST_PROCESSES)
-    if processes < 2 or weight < _PARALLEL_FROM_BYTES:
-        yield from map(_read_one, tasks)
-        return
-    # Not fork: polars' thread pool does not survive it.
-    pool = ProcessPoolExecutor(processes, mp_context=multiprocessing.get_context("spawn"))
-    try:
-        yield from pool.map(_read_one, tasks, chunksize=max(1, len(tasks) // (processes * 32)))
-    except BrokenProcessPool:
-        raise RanktraceError(
-            "a reading process was killed, most likely for lack of memory: "
-            "give the command more memory or fewer cores"
-        ) from None
-    finally:
-        pool.shutdown(cancel_futures=True)
-
-
-def _read_one(task: _Task) -> ReadFile:
-    source, fingerprint, folder, position = task
-    out = TableWriter(folder, f"{position:07d}", file=source.name)
-    # A copy, so that the head it caches is freed with it.
-    outcome = read_source(Source(source.path, source.name), out)
-    out.flush()
-    if outcome.status == "failed":
-        while out.written:
-            out.written.pop().unlink(missing_ok=True)
-    return ReadFile(source.name, fingerprint, outcome, [path.name for path in out.written])
+    return {
+        file.fingerprint: file
+        for file in files
+        if present.issuperset(share.part for share in file.shares)
+    }
