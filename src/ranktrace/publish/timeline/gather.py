@@ -150,8 +150,12 @@ def _longest(table: str, rows: pl.LazyFrame, left_out: list[str]) -> pl.DataFram
         return rows.collect() if total else pl.DataFrame()
     if table == "collectives":
         # All ranks of a call or none: the late rank's row is the shortest, and matters most.
-        whole_call = pl.when(pl.col("call").is_not_null()).then(duration.max().over("run", "call"))
-        rows = rows.with_columns(weight=whole_call.otherwise(duration), age=pl.col("call"))
+        # A join streams, where a window would hold every row in memory.
+        call = ["run", "call"]
+        longest = rows.group_by(call).agg(weight=duration.max()).filter(pl.col("weight") > 0)
+        rows = rows.join(
+            longest.collect(engine="streaming").lazy(), call, "left", maintain_order="left"
+        ).with_columns(pl.col("weight").fill_null(duration), age=pl.col("call"))
     else:
         rows = rows.with_columns(weight=duration, age=pl.col("start_ns"))
     # Of equally long ones the latest stay, since a job's end explains a hang.

@@ -117,8 +117,7 @@ def _with_threads(slices: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
         order=pl.col("category").replace_strict(_TRACK_ORDER, return_dtype=pl.Int8),
         end_ns=pl.col("start_ns") + pl.col("duration_ns"),
     ).sort("start_ns", -pl.col("duration_ns"), maintain_order=True)
-    tracks = slices.partition_by(track, maintain_order=True)
-    slices = pl.concat([_with_lanes(each) for each in tracks or [slices]])
+    slices = _with_lanes(slices, track)
     threads = (
         slices.select(*track, "lane")
         .unique()
@@ -131,13 +130,30 @@ def _with_threads(slices: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
     return slices, threads.with_columns(label=pl.col("track") + more)
 
 
-def _with_lanes(track: pl.DataFrame) -> pl.DataFrame:
-    starts, ends = track["start_ns"], track["end_ns"]
-    if not (starts[1:] < ends[:-1]).any():
-        return track.with_columns(lane=pl.lit(0, pl.Int64))
-    nesting = _MOST_NESTING_LANES if track["category"][0] in _NESTING else 0
-    lanes = _lanes(zip(starts.to_list(), ends.to_list(), strict=True), nesting)
-    return track.with_columns(lane=pl.Series(list(lanes), dtype=pl.Int64))
+def _with_lanes(slices: pl.DataFrame, track: list[str]) -> pl.DataFrame:
+    """The slices track by track. A large job has thousands of tracks, and few need two lanes."""
+    slices = (
+        slices.with_row_index("row")
+        .with_columns(first_row=pl.col("row").first().over(track))
+        .sort("first_row", "row")
+    )
+    same_track = pl.col("first_row") == pl.col("first_row").shift()
+    overlaps = same_track & (pl.col("start_ns") < pl.col("end_ns").shift())
+    crowded = (
+        slices.select("first_row", "category", "start_ns", "end_ns")
+        .with_row_index("at")
+        .filter(pl.col("first_row").is_in(pl.col("first_row").filter(overlaps).unique().implode()))
+    )
+    lanes = [0] * slices.height
+    for at, category, starts, ends in (
+        crowded.group_by("first_row")
+        .agg(pl.first("at", "category"), "start_ns", "end_ns")
+        .drop("first_row")
+        .iter_rows()
+    ):
+        nesting = _MOST_NESTING_LANES if category in _NESTING else 0
+        lanes[at : at + len(starts)] = _lanes(zip(starts, ends, strict=True), nesting)
+    return slices.drop("row", "first_row").with_columns(lane=pl.Series(lanes, dtype=pl.Int64))
 
 
 def _lanes(slices: Iterable[tuple[int, int]], nesting: int) -> Iterator[int]:
