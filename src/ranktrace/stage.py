@@ -93,8 +93,39 @@ def gate(plan: Plan) -> None:
         )
 
 
+def lab_capture(plan: Plan, case: str) -> None:
+    from ranktrace.lab.capture import capture
+    from ranktrace.lab.workflow import Lab
+
+    capture(plan, Lab(plan).cases[case])
+
+
+def lab_diagnose(plan: Plan, case: str) -> None:
+    from ranktrace.lab.blind import diagnose_blind
+    from ranktrace.lab.model import LabFolder
+
+    diagnose_blind(LabFolder(plan.folder.root), case)
+
+
+def lab_score(plan: Plan) -> None:
+    from ranktrace.lab.workflow import Lab
+
+    Lab(plan).score()
+
+
 _STAGES: dict[str, Callable[..., None]] = {
-    stage.__name__: stage for stage in (launch, read, align, diagnose, publish, gate)
+    stage.__name__: stage
+    for stage in (
+        launch,
+        read,
+        align,
+        diagnose,
+        publish,
+        gate,
+        lab_capture,
+        lab_diagnose,
+        lab_score,
+    )
 }
 
 

@@ -12,9 +12,11 @@ if SOURCE.joinpath("ranktrace").is_dir():
     os.environ.update(PYTHONPATH=os.pathsep.join(filter(None, search_path)))
 
 from ranktrace.campaign import MACHINE_UNITS, for_workflow
+from ranktrace.lab.workflow import Lab
 
 campaign = for_workflow(workflow, USER_ENV)
 folder = campaign.folder
+lab = Lab(campaign.plan)
 
 # Snakemake does not track a Path in params, so moving an install repeats nothing.
 PYTHON = Path(sys.executable)

@@ -29,6 +29,19 @@ Dtype = Annotated[
     Literal["float32", "float16", "bfloat16", "float64", "int8", "uint8", "int32", "int64"],
     BeforeValidator(spelt_dtype),
 ]
+LabCause = Literal[
+    "hang",
+    "mismatch",
+    "crash",
+    "straggler",
+    "slow_link",
+    "input_starvation",
+    "op_storm",
+    "host_stall",
+    "gc_pause",
+    "cpu_contention",
+    "memory_growth",
+]
 Lowercase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 
 
@@ -180,6 +193,19 @@ class Slurm(Section):
     exclusive: bool = False
 
 
+class Lab(Section):
+    seed: int = 0
+    cases: CountOrZero = 16
+    causes: Choices[LabCause] = []
+    exercises: bool = True
+
+    @model_validator(mode="after")
+    def _something_to_do(self) -> Self:
+        if not self.cases and not self.exercises:
+            raise ValueError("ask for some `cases`, or for the `exercises`")
+        return self
+
+
 class Config(Section):
     run_id: Name = "default"
     backend: Annotated[Literal["auto", "nccl", "gloo"], Lowercase] = "auto"
@@ -197,6 +223,7 @@ class Config(Section):
     torch_profiler: TorchProfiler = Field(default_factory=TorchProfiler)
     ebpf: Ebpf = Field(default_factory=Ebpf)
     slurm: Slurm = Field(default_factory=Slurm)
+    lab: Lab = Field(default_factory=Lab)
     publish: PublishSettings = Field(default_factory=PublishSettings)
 
     @field_validator("debug_configs")

@@ -77,6 +77,9 @@ class Supervisor:
                     return self._end(self._failure(), "peer_failed")
             elif now - self._started >= self._launch.timeout_s + self._extra_time_s():
                 return self._end(self._deadline(now), "deadline")
+            elif self._has_given_up(now):
+                quiet_s = self._progress.quiet_s(now)
+                return self._end(Ending("hang", f"no progress for {quiet_s:.0f} s"), "deadline")
             else:
                 self._dump_if_stalled(now)
                 self._stop_if_due(now)
@@ -135,6 +138,15 @@ class Supervisor:
 
     def _exit_patience_s(self) -> float:
         return _NSYS_PATIENCE_S if "nsys" in self._launch.instruments else _EXIT_PATIENCE_S
+
+    def _has_given_up(self, now: float) -> bool:
+        patience_s, beats = self._launch.give_up_s, self._beats.values()
+        return (
+            patience_s is not None
+            and self._progress.quiet_s(now) >= patience_s
+            and sum(beat["steps"] > 0 for beat in beats) == self._launch.world_size
+            and not all(beat["ended"] for beat in beats)
+        )
 
     def _dump_if_stalled(self, now: float) -> None:
         quiet_s = self._progress.quiet_s(now)

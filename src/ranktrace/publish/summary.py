@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterator
 import polars as pl
 
 from ranktrace.findings import Finding
-from ranktrace.publish import markdown
+from ranktrace.publish import markdown, scorecard
+from ranktrace.publish.compared import sections as compared
 from ranktrace.publish.markdown import bullets, counted, table, text
 from ranktrace.publish.published import Published
 from ranktrace.publish.verdict import failed_checks, failed_runs, verdict
@@ -20,20 +21,38 @@ _MOST_FINDINGS = 8
 _MOST_ROWS = 60
 _MOST_ITEMS = 15
 _LONGEST_PARAGRAPH = 900
+_PLOTS_UNDER = {
+    "Verdict": ("stopped",),
+    "Scorecard": ("scorecard",),
+    "Speed": ("comparison",),
+    "Ranking": ("ranking",),
+    "Time and bandwidth": ("bandwidth", "latency", "waits", "breakdown"),
+    "Cost of observing": ("overhead",),
+}
 
 
 def write_summary(published: Published) -> None:
     run_id = published.manifest.run_id
     blocks = [f"# ranktrace: {text(run_id)}" if run_id else "# ranktrace"]
     for heading, section in SECTIONS:
-        if body := list(section(published)):
+        if body := [*section(published), *_plots(published, heading)]:
             blocks += [f"## {heading}", *body]
     (published.folder / "summary.md").write_text("\n\n".join(blocks) + "\n", encoding="utf-8")
+
+
+def _plots(published: Published, heading: str) -> Iterator[str]:
+    """Pasted into an issue, the images do not resolve, so words say what each one shows."""
+    for name in _PLOTS_UNDER.get(heading, ()):
+        if name in published.plots:
+            yield text(published.plots[name], _LONGEST_PARAGRAPH)
+            yield f"![Plot: {name}.svg](plots/{name}.svg)"
 
 
 def _verdict(published: Published) -> Iterator[str]:
     headline, qualification = verdict(published)
     yield f"**{headline}** {qualification}"
+    if published.rows("scorecard"):
+        return  # The lab's failures are on purpose, and its scorecard follows.
     for finding in published.findings[:_MOST_FINDINGS]:
         yield from _finding(finding, len(published.manifest.runs) > 1)
     if len(published.findings) > _MOST_FINDINGS:
@@ -198,7 +217,13 @@ def _file(published: Published, name: str) -> str:
 
 SECTIONS: tuple[tuple[str, Section], ...] = (
     ("Verdict", _verdict),
+    ("Scorecard", scorecard.section),
+    ("Correctness", compared.correctness),
+    ("Path", compared.path),
+    ("Speed", compared.speed),
+    ("Ranking", compared.ranking),
     ("Time and bandwidth", _bandwidth),
+    ("Cost of observing", compared.overhead),
     ("Runs", _runs),
     ("Not available", _not_available),
     ("Evidence", _evidence),

@@ -11,12 +11,23 @@ Columns mean the same wherever they appear:
 - `file` is the input that a row came from. The reader's writer fills it in.
 """
 
-from ranktrace.tables import aligned, collected, flight, job, nccl, nsys, traces, worker
+from ranktrace.tables import (
+    aligned,
+    collected,
+    compared,
+    flight,
+    job,
+    lab,
+    nccl,
+    nsys,
+    traces,
+    worker,
+)
 from ranktrace.tables.schema import Table
 
 TABLES: dict[str, Table] = {
     table.name: table
-    for module in (job, worker, collected, nccl, flight, nsys, traces, aligned)
+    for module in (job, worker, collected, nccl, flight, nsys, traces, aligned, compared, lab)
     for table in vars(module).values()
     if isinstance(table, Table)
 }

@@ -7,6 +7,7 @@ import polars as pl
 
 from ranktrace.store import Tables
 
+_MOST_ROWS = 1_000_000
 _LONGEST_CYCLE = 2000
 _CALLS_TO_FIND_CYCLE = 8000
 _COLUMNS = (
@@ -31,7 +32,8 @@ def matched_calls(tables: Tables, periods: pl.DataFrame) -> pl.DataFrame:
         # Between its timed calls the probe fills and checks buffers, and then meets at a barrier.
         rows = rows.filter(pl.col("warmup").is_not_null())
     calls = (
-        rows.select(*_COLUMNS, at=pl.coalesce("start_ns", "enqueued_ns"))
+        _latest(rows)
+        .select(*_COLUMNS, at=pl.coalesce("start_ns", "enqueued_ns"))
         .drop_nulls("at")
         .cast({pl.String: pl.Categorical})
         .collect(engine="streaming")
@@ -45,6 +47,13 @@ def matched_calls(tables: Tables, periods: pl.DataFrame) -> pl.DataFrame:
         .drop_nulls(["round", "round_ns"])
         .with_columns(one_clock=one_clock)
     )
+
+
+def _latest(rows: pl.LazyFrame) -> pl.LazyFrame:
+    """About as many of the last calls as are cheap to hold in memory."""
+    call = pl.col("call")
+    count, last = rows.select(pl.len(), call.max()).collect(engine="streaming").row(0)
+    return rows if count <= _MOST_ROWS else rows.filter(call > last - last * _MOST_ROWS // count)
 
 
 def _waits_from_enqueueing(calls: pl.DataFrame) -> pl.DataFrame:

@@ -14,6 +14,8 @@ _SMALLEST_SHARE = 0.1
 # On a CPU, ranks reach a call a few of the scheduler's time slices apart.
 _SHORTEST_ON_HOST_NS = 10 * MS
 _SHORTEST_ON_GPU_NS = MS
+_CLEAR_NS = 25 * MS
+_LASTING_ROUNDS = 50
 _BEYOND_NOISE_NS = 150 * MS
 _ABOVE_NOISE = 3
 _MOST_ROUNDS = 0.8
@@ -60,6 +62,7 @@ def find_late_ranks(tables: Tables, calls: pl.DataFrame) -> list[LateRank]:
     suspects = rounds.with_columns(is_late=is_late).filter(
         pl.col("is_late").sum().over("rank") >= _FEWEST_ROUNDS
     )
+    latest = rounds.group_by("round").agg(_LATE.max())
     found = {}
     for (rank,), own in suspects.group_by("rank", maintain_order=True):
         late = own.filter("is_late")
@@ -67,7 +70,7 @@ def find_late_ranks(tables: Tables, calls: pl.DataFrame) -> list[LateRank]:
         if (
             late.height >= _FEWEST_ROUNDS
             and total(late["late"]) >= _SMALLEST_SHARE * total(own["round_ns"])
-            and (on_gpu or _is_no_accident(late["late"], own.height))
+            and (on_gpu or _is_no_accident(late, latest))
         ):
             found[rank] = (own, late)
     return [_describe(rank, own, late, calls, list(found)) for rank, (own, late) in found.items()]
@@ -90,9 +93,7 @@ def _by_round(calls: pl.DataFrame) -> pl.DataFrame:
         )
     )
     # A rank that waited in one group, or had a slower transfer, is late in the next for that.
-    passed_on = pl.col("waited") + (transfer - transfer.quantile(0.5, "lower").over("round")).clip(
-        0
-    )
+    passed_on = pl.col("waited") + transfer - transfer.min().over("round")
     return rounds.select(
         "rank", "round", "round_ns", late=(_LATE - passed_on).clip(0).cast(pl.Int64)
     )
@@ -110,12 +111,21 @@ def _is_on_gpu(tables: Tables, calls: pl.DataFrame) -> bool:
     return bool(calls["one_clock"][0] and (by_events or kernels.height))
 
 
-def _is_no_accident(late: pl.Series, rounds: int) -> bool:
-    """A busy machine favours one rank for a while, but by amounts that scatter widely."""
-    alike = quantile(late, 0.25) >= 0.7 * quantile(late, 0.75)
-    lasting = len(late) >= max(50, _MOST_ROUNDS * rounds)
-    clear = len(late) >= 6 or median(late) >= 2.5 * _SHORTEST_ON_HOST_NS
-    return median(late) >= _BEYOND_NOISE_NS or lasting or (alike and clear)
+def _is_no_accident(late: pl.DataFrame, latest: pl.DataFrame) -> bool:
+    """A busy machine favours one rank for a while, but by amounts that scatter widely.
+
+    `latest` has the greatest lateness of any rank in each round.
+    """
+    amounts, usual = late["late"], median(late["late"])
+    otherwise = latest.join(late, on="round", how="anti")["late"]
+    alike = quantile(amounts, 0.25) >= 0.7 * quantile(amounts, 0.75)
+    long, often = usual >= _CLEAR_NS, late.height >= 2 * _FEWEST_ROUNDS
+    return (
+        usual >= _BEYOND_NOISE_NS
+        or late.height >= max(_LASTING_ROUNDS, _MOST_ROUNDS * latest.height)
+        or (alike and (long or often))
+        or (long and often and quantile(otherwise, 0.75) * 8 <= usual)
+    )
 
 
 def _describe(

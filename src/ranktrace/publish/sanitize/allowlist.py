@@ -30,7 +30,7 @@ _NUMBER_OR_SWITCH = re.compile(r"-?\d{1,12}(?:\.\d+)?[KMG]?|true|false|on|off|ye
 # Config keys whose text is a word of ours or a name that the results show anyway.
 _WORD_KEYS = frozenset(
     "run_id backend name instruments required ops dtypes sizes debug_config range "  # noqa: SIM905
-    "operators".split()
+    "operators causes".split()
 )
 _PRIVATE_KEYS = frozenset({"patterns", "allow_env", "allow_args", "account"})
 

@@ -1,0 +1,70 @@
+"""A case and its answer. Diagnosis never sees either."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from ranktrace.findings import Cause
+from ranktrace.results_folder import ResultsFolder
+
+Layout = Literal["ddp", "grid", "relay", "exercise"]
+
+
+class Cue(msgspec.Struct):
+    """An action of probes/lab/cues.py, and where and when workers take it."""
+
+    point: str
+    action: str
+    amount: float
+    ranks: list[int]
+    steps: list[int]
+
+
+class Fault(msgspec.Struct, kw_only=True):
+    cause: Cause
+    variant: str
+    ranks: list[int]  # those that a right finding names
+    onset: int
+    size: float | None = None
+    unit: str | None = None
+    cues: list[Cue] = []
+    limited_rank: int | None = None  # its link carries `size` Mbit/s
+
+
+class Case(msgspec.Struct, kw_only=True):
+    name: str
+    world_size: int
+    layout: Layout
+    width: int
+    batch: int
+    steps: int
+    traced_steps: int
+    ranges: list[str] = []
+    in_namespaces: bool = False
+    faults: list[Fault] = []
+
+
+class Answer(msgspec.Struct):
+    case: Case
+    not_run: str | None = None  # what this machine lacks
+
+
+class LabFolder(ResultsFolder):
+    def answer(self, case: str) -> Path:
+        return self.private / "key" / f"{case}.json"
+
+    def cue_sheet(self, case: str) -> Path:
+        return self.private / "cues" / f"{case}.json"
+
+    def blind_copy(self, case: str) -> Path:
+        return self.private / "blind" / case
+
+    def diagnoses(self, case: str) -> Path:
+        return self.private / "diagnoses" / f"{case}.json"
+
+    @property
+    def exercises(self) -> Path:
+        return self.root / "exercises"

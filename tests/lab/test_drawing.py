@@ -1,0 +1,57 @@
+import ast
+import re
+from collections import Counter
+from typing import get_args
+
+from support.lab import TELLING
+from support.needs import ROOT
+
+from ranktrace.config.models import LabCause
+from ranktrace.findings import Cause
+from ranktrace.lab.cases import draw_cases
+from ranktrace.lab.exercises import exercises
+from ranktrace.lab.faults import MAKERS
+
+WORKERS = sorted((ROOT / "probes" / "lab").glob("*.py"))
+DIAGNOSIS = sorted((ROOT / "src" / "ranktrace" / "diagnose").rglob("*.py"))
+
+
+def test_a_seed_decides_the_cases_and_more_keep_the_earlier():
+    assert draw_cases(5, 40)[:16] == draw_cases(5, 16) != draw_cases(6, 16)
+
+
+def test_each_sixteen_hold_every_cause_and_four_healthy_jobs():
+    assert set(MAKERS) == set(get_args(LabCause)) == set(get_args(Cause)) - {"misconfiguration"}
+    for seed in range(20):
+        cases = draw_cases(seed, 16)
+        first = Counter(case.faults[0].cause if case.faults else None for case in cases)
+        assert first[None] == 4 and set(first) == {None, *MAKERS}
+
+
+def test_cases_vary():
+    cases = draw_cases(0, 160)
+    faults = [fault for case in cases for fault in case.faults]
+    assert {len(case.faults) for case in cases} == {0, 1, 2}
+    assert len({(case.world_size, case.layout) for case in cases}) == 6
+    assert {fault.ranks[0] for fault in faults if len(fault.ranks) == 1} == {0, 1, 2, 3}
+    assert any(case.in_namespaces for case in cases if not case.faults)
+
+
+def test_the_workers_code_and_cues_name_no_fault():
+    assert len(WORKERS) == 3
+    for path in WORKERS:
+        assert TELLING.findall(path.name + path.read_text()) == [], path
+    for case in [*draw_cases(0, 160), *exercises(0)]:
+        cues = [cue for fault in case.faults for cue in fault.cues]
+        assert TELLING.findall(repr([case.name, case.ranges, cues])) == []
+
+
+def test_diagnosis_knows_no_name_from_the_lab():
+    ranges = {name for case in draw_cases(0, 32) for name in case.ranges}
+    cues = ast.parse((ROOT / "probes" / "lab" / "cues.py").read_text())
+    actions = {node.name for node in cues.body if isinstance(node, ast.FunctionDef)}
+    names = {"data_loading", "metrics", "mystery", *ranges, *(a for a in actions if "_" in a)}
+    pattern = re.compile(rf"\b(?:{'|'.join(names)}|ranktrace\.(?:lab|plan|config))\b")
+    assert {
+        path.name: found for path in DIAGNOSIS if (found := pattern.findall(path.read_text()))
+    } == {}

@@ -1,0 +1,64 @@
+"""Four real cases, none of which depends on how fast the machine is."""
+
+import gzip
+import json
+
+import polars as pl
+import pytest
+from support.campaign import attempts, processes_in, ranktrace, run_campaign
+from support.lab import TELLING
+from support.needs import ROOT
+
+from ranktrace.worker.session import SPEC_VARIABLE
+
+CONFIG = "lab: {seed: 37, cases: 4, causes: [hang, mismatch, crash], exercises: false}"
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("lab")
+    run_campaign(folder, CONFIG, "lab")
+    return folder
+
+
+def table(folder, name):
+    return pl.read_csv(folder / "results/lab/public/tables" / f"{name}.csv")
+
+
+def test_every_failure_is_named_with_its_rank(folder):
+    failures = table(folder, "scorecard").filter(
+        pl.col("cause").is_in(["hang", "mismatch", "crash"])
+    )
+    assert failures.select("cases", "right", "false_alarms").rows() == [(1, 1, 0)] * 3
+    assert "## Scorecard" in (folder / "results/lab/public/summary.md").read_text()
+    assert ranktrace(folder, "verify", "results/lab/public").returncode == 0
+
+
+def test_it_leaves_no_process_and_no_campaign(folder):
+    workers = processes_in(ROOT / "probes" / "lab")
+    assert [p for p in workers if str(folder) in p.environ().get(SPEC_VARIABLE, "")] == []
+    assert [path.name for path in (folder / "results").iterdir()] == ["lab"]
+
+
+def test_what_diagnosis_reads_gives_no_case_away(folder):
+    files = [path for path in (folder / "results/lab/private/blind").rglob("*") if path.is_file()]
+    assert len(files) > 40
+    for path in files:
+        content = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
+        text = f"{path.relative_to(folder)} {content.decode(errors='replace')}"
+        # How a run ended is observed, as for any job: by the launcher, and by Python.
+        for observed in ('"status":"hang"', '"status":"crash"', "Segmentation fault"):
+            text = text.replace('": "', '":"').replace(observed, "")
+        assert TELLING.findall(text) == [], path
+        assert "private/key" not in text and "private/cues" not in text
+
+
+def test_diagnosing_again_launches_nothing(folder):
+    results = folder / "results" / "lab"
+    findings = results / "private/findings/case_001.json"
+    before = json.loads(findings.read_text())
+    findings.unlink()
+    (results / "private/diagnoses/case_001.json").unlink()
+    run_campaign(folder, CONFIG, "lab", "--forcerun=lab")
+    assert json.loads(findings.read_text()) == before
+    assert set(attempts(results).values()) == {1}

@@ -1,0 +1,132 @@
+import random
+
+import pytest
+from support.slowness import MS, Job, verdicts
+
+ROWS, COLUMNS = ([0, 1], [2, 3]), ([0, 2], [1, 3])
+
+
+def train(extra, ranks=4, steps=20, timed=True, link=lambda members, step: 1, grid=False):
+    job = Job(ranks)
+    for step in job.steps(steps):
+        for process in job.ranks:
+            process.fetch(0.5)
+            process.model()
+            extra(process, step)
+        for members in [*ROWS, *COLUMNS] if grid else []:
+            job.all_reduce(members, link(members, step), timed=timed)
+        job.all_reduce(None, link(range(ranks), step), size=10**5, timed=timed)
+    return job
+
+
+def late(ms, ranks=(2,), when=lambda step: True):
+    return lambda p, step: p.rank in ranks and when(step) and p.pause("chores", ms)
+
+
+def nothing(*_):
+    pass
+
+
+def test_a_steady_straggler_and_what_it_did(tmp_path):
+    (finding,) = train(late(30)).findings(tmp_path)
+    assert (finding.cause, finding.ranks, finding.waiting_ranks) == ("straggler", [2], [0, 1, 3])
+    assert (finding.activity, finding.operation) == ("chores", "all_reduce")
+    assert "steadily" in finding.summary and "outside operators" in finding.summary
+    assert finding.time_lost_s == pytest.approx(0.6)
+
+
+def test_a_straggler_with_more_to_compute(tmp_path):
+    (finding,) = train(lambda p, _: p.rank == 1 and p.model(30)).findings(tmp_path)
+    assert finding.ranks == [1] and "in operators" in finding.summary
+
+
+def test_an_intermittent_straggler_from_enqueue_times_alone(tmp_path):
+    job = train(late(40, when=lambda step: step in (3, 4, 9, 15, 17)), timed=False)
+    (finding,) = job.findings(tmp_path, only=["collectives"])
+    assert (finding.cause, finding.ranks) == ("straggler", [2])
+    assert "intermittently" in finding.summary and "torch_profiler" in finding.advice
+
+
+def test_two_stragglers(tmp_path):
+    found = train(late(30, ranks=(0, 3))).findings(tmp_path)
+    assert verdicts(found) == [("straggler", [0]), ("straggler", [3])]
+
+
+def test_lateness_is_followed_across_groups(tmp_path):
+    job = train(late(30), timed=False, grid=True)
+    assert verdicts(job.findings(tmp_path, only=["collectives"])) == [("straggler", [2])]
+
+
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_random_delays_blame_nobody(tmp_path, seed, ranks):
+    dice = random.Random(seed)
+    job = train(lambda p, _: p.idle(dice.expovariate(1 / 20)), ranks, timed=False)
+    assert job.findings(tmp_path, only=["collectives", "steps"]) == []
+
+
+def test_start_up_and_a_profiler_writing_its_trace_are_no_fault(tmp_path):
+    job = train(late(500, when=lambda step: step in (0, 1, 5, 6, 10, 11)), timed=False)
+    counted = [{**row, "source": "worker"} for row in job.rows["steps"]]
+    job.rows["steps"] = counted + [row for row in job.rows["steps"] if 6 <= row["step"] < 10]
+    assert job.findings(tmp_path, only=["collectives", "steps"]) == []
+
+
+@pytest.mark.parametrize(
+    ("cause", "extra"),
+    [
+        ("input_starvation", lambda p, _: p.fetch(30)),
+        ("op_storm", lambda p, _: p.operator("aten::mul", 0.02, times=700)),
+        ("host_stall", lambda p, step: p.idle(60 * (step % 3 == 0))),
+        ("gc_pause", lambda p, step: step % 2 and p.collect(40)),
+    ],
+)
+def test_a_cause_that_explains_a_late_rank_replaces_straggler(tmp_path, cause, extra):
+    (finding,) = train(lambda p, step: p.rank == 1 and extra(p, step)).findings(tmp_path)
+    assert (finding.cause, finding.ranks, finding.waiting_ranks) == (cause, [1], [0, 2, 3])
+
+
+def test_a_cause_that_all_ranks_share_does_not_explain_a_late_one(tmp_path):
+    job = train(lambda p, step: (p.fetch(30), late(30)(p, step)))
+    assert verdicts(job.findings(tmp_path)) == [
+        ("input_starvation", [0, 1, 2, 3]),
+        ("straggler", [2]),
+    ]
+
+
+@pytest.mark.parametrize(("queued", "found"), [([5, 5, 80, 5], True), ([80] * 4, False)])
+def test_contention_needs_a_rank_that_differs(tmp_path, queued, found):
+    job = train(nothing, steps=100)
+    for rank, share in enumerate(queued):
+        job.sample(rank, run_queue_pct=lambda _: share, cpu_pct=lambda _: 15.0)
+    assert verdicts(job.findings(tmp_path)) == [("cpu_contention", [2])] * found
+
+
+def test_a_slow_link_is_traced_to_the_rank_behind_it(tmp_path):
+    job = train(nothing, grid=True, link=lambda members, _: 20 if 3 in members else 1)
+    assert verdicts(job.findings(tmp_path)) == [("slow_link", [3])]
+
+
+@pytest.mark.parametrize("link", [lambda _, step: 8 if step > 9 else 1, lambda *_: 80])
+def test_a_slow_link_in_one_group_names_no_rank(tmp_path, link):
+    (finding,) = train(nothing, link=link).findings(tmp_path)
+    assert (finding.cause, finding.ranks) == ("slow_link", [])
+    assert "probe.groups" in finding.advice
+
+
+def dumps_without_hosts(job, ahead_ms):
+    for row in job.rows["collectives"]:
+        del row["wait_ns"], row["start_ns"]
+        row["enqueued_ns"] += ahead_ms * MS * (row["rank"] == 1)
+    return job
+
+
+def test_clocks_that_cannot_be_compared_lower_the_confidence(tmp_path):
+    job = dumps_without_hosts(train(late(30), timed=False), 0)
+    (finding,) = job.findings(tmp_path, only=["collectives"])
+    assert (finding.ranks, finding.confidence) == ([2], "low")
+
+
+def test_a_clock_that_is_ahead_is_no_straggler(tmp_path):
+    job = dumps_without_hosts(train(nothing, timed=False), 200)
+    assert job.findings(tmp_path, only=["collectives"]) == []
