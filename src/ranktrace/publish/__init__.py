@@ -23,6 +23,7 @@ from ranktrace.publish.manifest import (
 )
 from ranktrace.publish.published import Published
 from ranktrace.publish.record import PrivateRecord, read_record, write_record
+from ranktrace.publish.report import write_report
 from ranktrace.publish.sanitize import learn
 from ranktrace.publish.sanitize.aliases import Aliases
 from ranktrace.publish.sanitize.sanitizer import Sanitizer
@@ -43,6 +44,7 @@ def _write_timeline(published: Published) -> None:
 _RENDERERS: tuple[Callable[[Published], None], ...] = (
     write_findings,
     _write_timeline,
+    write_report,
     write_summary,
     write_manifest_text,
 )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import polars as pl
@@ -17,6 +17,8 @@ class Published:
     folder: Path  # the public folder in the making
     manifest: Manifest  # complete but for `files`
     findings: list[Finding]
+    # What each plots/<name>.svg shows, in words. The report fills it in for the summary.
+    plots: dict[str, str] = field(default_factory=dict)
 
     def scan(self, table: str) -> pl.LazyFrame:
         """A public table of all runs, with `run` and `debug_config`; no rows if it is absent."""

@@ -1,0 +1,188 @@
+"""Where each rank was when its job hung or crashed, the culprits apart from the others."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import polars as pl
+
+from ranktrace.findings import Finding
+from ranktrace.publish import markdown
+from ranktrace.publish.plots import colours
+from ranktrace.publish.plots.standstill import LONGEST_QUEUE, Party, Queued, Stop, standstill
+from ranktrace.publish.published import Published
+from ranktrace.publish.report.blocks import Block, Figure, Note
+from ranktrace.publish.report.choosing import choose_runs, in_run, runs_left_out
+from ranktrace.publish.report.findings import FAILURES
+
+Row = Mapping[str, Any]
+
+_MOST_STOPS = 24  # of one party
+_CALL = ("record_id", "op", "process_group", "collective_seq_id", "is_p2p", "peer", "call_site")
+_UNKNOWN = "no record of where it was"
+
+
+@dataclass(frozen=True)
+class _Place:
+    words: str
+    kind: str  # the same in fewer words, which more ranks share
+    record_id: int | None = None
+
+
+def stops(published: Published) -> Iterator[Block]:
+    failures = [finding for finding in published.findings if finding.cause in FAILURES]
+    failed = {finding.run: None for finding in failures}
+    runs, drawn = choose_runs(published, failed), 0
+    for run in runs:
+        found = [finding for finding in failures if finding.run == run]
+        if parties := _parties(published, run, found):
+            drawing = standstill(
+                f"Each rank and its unfinished calls{in_run(published, run)}", parties
+            )
+            takeaway = _takeaway(parties)
+            yield Figure(drawing, takeaway, None if drawn else "stopped")
+            drawn += 1
+    if drawn:
+        yield Note(
+            "A row names the unfinished call that the finding cites for the rank, or else its "
+            "oldest, outlined in the queue. Where ranks share a row, the queue is that of the "
+            "first. Point at a square to see its call."
+        )
+        yield from runs_left_out(runs, len(failed))
+
+
+def _parties(published: Published, run: str, findings: Sequence[Finding]) -> list[Party]:
+    def scan(table: str) -> pl.LazyFrame:
+        return published.scan(table).filter(pl.col("run") == run, pl.col("rank").is_not_null())
+
+    pending = scan("flight_recorder_summary").filter("pending").select("rank", *_CALL).collect()
+    described = scan("process_groups").filter(pl.col("description") != "undefined")
+    purposes = described.select("description", process_group="group").collect()
+    pending = pending.join(
+        purposes.unique("process_group", keep="first"),
+        on="process_group",
+        how="left",
+        maintain_order="left",
+    ).sort("rank", "record_id", maintain_order=True)
+    places = _places(scan, pending, findings)
+    if not places:
+        return []
+    guilty = {rank for finding in findings for rank in finding.ranks}
+    waiting = {rank for finding in findings for rank in finding.waiting_ranks} - guilty
+    others = places.keys() - guilty - waiting
+    parties = []
+    for name, colour, ranks in (
+        ("At fault", colours.VERMILION, guilty),
+        ("Only waiting", colours.RAMP[2], waiting),
+        ("Other ranks" if guilty or waiting else "Ranks", colours.RULE, others),
+    ):
+        own = {rank: places.get(rank, _Place(_UNKNOWN, _UNKNOWN)) for rank in sorted(ranks)}
+        if own:
+            rows = [_stop(shared, words, own, pending) for shared, words in _rows(own)]
+            words = {rank: place.words for rank, place in own.items()}
+            parties.append(Party(name, colour, words, rows, stressed=ranks is guilty))
+    return parties
+
+
+def _places(
+    scan: Callable[[str], pl.LazyFrame], pending: pl.DataFrame, findings: Sequence[Finding]
+) -> dict[int, _Place]:
+    """From the weakest source to the strongest: a later one overrules."""
+    places: dict[int, _Place] = {}
+
+    def put(rank: int, kind: str, detail: str = "") -> None:
+        places[rank] = _Place(f"{kind}{detail}", kind)
+
+    for rank in scan("flight_dumps").filter("used").select("rank").collect()["rank"]:
+        put(rank, "no unfinished call in its dump")
+    frames = scan("stacks").filter("is_main", pl.col("depth") == 0).collect()
+    for row in frames.unique("rank", keep="last", maintain_order=True).iter_rows(named=True):
+        put(row["rank"], f"last stack ends in {row['function']}", _at(row["filename"], row["line"]))
+    timeouts = scan("watchdog_events").filter(pl.col("kind") == "timeout").collect()
+    for row in timeouts.reverse().iter_rows(named=True):
+        put(row["rank"], f"timed out in {row['op'] or 'a call'}", _which(row["seq"], row["group"]))
+
+    cited = [each for finding in findings for each in finding.evidence if "rank" in each.row]
+    for row in (each.row for each in cited if each.table == "stacks"):
+        if row["rank"] is not None and row.get("function"):
+            put(row["rank"], f"in {row['function']}", _at(row.get("filename"), row.get("line")))
+    entries = [
+        (each.row["rank"], each.row.get("record_id"))
+        for each in cited
+        if each.table == "flight_recorder_summary"
+    ]
+    named = pl.DataFrame(entries, {"rank": pl.Int64, "record_id": pl.Int64}, orient="row")
+    calls = pl.concat(
+        [pending.join(named, on=named.columns, how="semi", maintain_order="left"), pending]
+    )
+    for row in calls.unique("rank", keep="first", maintain_order=True).iter_rows(named=True):
+        places[row["rank"]] = _Place(_call(row), row["op"] or "a call", row["record_id"])
+
+    guilty = {rank for finding in findings if finding.cause == "crash" for rank in finding.ranks}
+    for row in reversed([each.row for each in cited if each.table == "exits"]):
+        if row["rank"] in guilty and (how := row.get("exception") or row.get("signal")):
+            put(row["rank"], "ended", f" with {how}")
+    return places
+
+
+def _call(row: Row) -> str:
+    words = row["op"] or "a call"
+    if row["peer"] is not None:
+        words += f" {'to' if row['op'] == 'send' else 'from'} rank {row['peer']}"
+    words += _which(None if row["is_p2p"] else row["collective_seq_id"], row["process_group"])
+    words += f" ({row['description']})" if row["description"] else ""
+    return f"{words}, at {row['call_site']}" if row["call_site"] else words
+
+
+def _which(seq: int | None, group: str | None) -> str:
+    return (f" #{seq}" if seq is not None else "") + (f" in group {group}" if group else "")
+
+
+def _at(filename: str | None, line: int | None) -> str:
+    return f" ({filename}{f':{line}' if line else ''})" if filename else ""
+
+
+def _rows(places: Mapping[int, _Place]) -> list[tuple[list[int], str]]:
+    """A row for each rank if they fit, else for each place, else for each kind of place."""
+    if len(places) <= _MOST_STOPS:
+        return [([rank], place.words) for rank, place in places.items()]
+    shared: dict[str, list[int]] = {}
+    few = len({place.words for place in places.values()}) <= _MOST_STOPS
+    for rank, place in places.items():
+        shared.setdefault(place.words if few else place.kind, []).append(rank)
+    # The odd ones out are the most telling, so they come first and are never the ones cut.
+    groups = sorted(shared.values(), key=len)
+    if len(groups) > _MOST_STOPS:
+        rest = sorted(rank for ranks in groups[_MOST_STOPS - 1 :] for rank in ranks)
+        groups = [*groups[: _MOST_STOPS - 1], rest]
+    return [(ranks, _together([places[rank] for rank in ranks])) for ranks in groups]
+
+
+def _together(places: Sequence[_Place]) -> str:
+    distinct = len({place.words for place in places})
+    if distinct == 1:
+        return places[0].words
+    alike = len({place.kind for place in places}) == 1
+    return f"{places[0].kind}, " * alike + f"at {distinct:,} different places"
+
+
+def _stop(
+    ranks: list[int], words: str, places: Mapping[int, _Place], pending: pl.DataFrame
+) -> Stop:
+    first = ranks[0]
+    start, end = (pending["rank"].search_sorted(first, side) for side in ("left", "right"))
+    queue = [
+        Queued(row["op"], _call(row), row["record_id"] == places[first].record_id)
+        for row in pending[start:end].head(LONGEST_QUEUE).iter_rows(named=True)
+    ]
+    label = f"rank {first}" if len(ranks) == 1 else f"{len(ranks):,} ranks: {markdown.ranks(ranks)}"
+    return Stop(label, words, queue, end - start)
+
+
+def _takeaway(parties: Sequence[Party]) -> str:
+    first = parties[0]
+    stopped = "; ".join(f"{stop.label}, {stop.place}" for stop in first.stops[:3])
+    rest = "".join(f" {party.name}: {markdown.ranks(party.ranks)}." for party in parties[1:])
+    return f"{first.name}: {stopped}{'; …' * (len(first.stops) > 3)}.{rest}"
