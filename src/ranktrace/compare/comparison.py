@@ -124,7 +124,7 @@ def _speed(change: Change, threshold_pct: float) -> Row:
 
 def _unmatched(case: Case, base: _Timed, new: _Timed) -> Row:
     absences = [side.absence for side in (base, new) if case not in side.times]
-    untimed = "seen but not timed, which the torch_profiler instrument would do"
+    untimed = "seen but not timed: torch_profiler times the calls in its window"
     row: Row = {"verdict": "inconclusive", "detail": absences[0] if absences else untimed}
     for name, side in (("base", base), ("new", new)):
         if times := side.times.get(case):
