@@ -79,14 +79,15 @@ def run_batches(
         if not rows:
             continue
         labels = [
-            pl.lit(name and sanitizer.run_name(name), pl.String).alias(column)
+            pl.Series(column, [name and sanitizer.run_name(name)], pl.String)
             for column, name in zip(_RUN_COLUMNS, (run.run, run.debug_config), strict=True)
         ]
         source = run.tables.scan(table)
         # Slices, unlike a stream's batches, are the same every time, and aliases with them.
         for start in range(0, rows, _BATCH_ROWS):
             batch = sanitizer.frame(table, source.slice(start, _BATCH_ROWS).collect())
-            yield batch.select(*labels, pl.exclude(*_RUN_COLUMNS))
+            repeated = [label.new_from_index(0, batch.height) for label in labels]
+            yield pl.DataFrame([*repeated, *batch.drop(_RUN_COLUMNS, strict=False)])
 
 
 def _with_public_types(table: str, frame: pl.DataFrame) -> pl.DataFrame:

@@ -13,6 +13,7 @@ _OUR_FOLDERS = frozenset(
     "attempt records stacks traces exception sigterm stall deadline failed ebpf stages cprofile "  # noqa: SIM905
     "dumps kineto recorder".split()
 )
+_NUMBERED_HOST = r"(?:gpu|node|nid|cn|dgx|compute)-?[a-z]?\d{2,}"
 
 
 class Distinct:
@@ -51,6 +52,7 @@ def public_file_name(
 def file_name_rules(names: PrivateNames, aliases: Aliases) -> list[Rule]:
     """In a file's name even an ordinary word is a host, and a bare number a pid."""
     words = [host for host in names.hosts if not host.isdigit()]
+    known = {host.lower() for host in names.hosts}
 
     def host(match: re.Match[str]) -> str:
         return aliases.host(match["it"])
@@ -67,5 +69,12 @@ def file_name_rules(names: PrivateNames, aliases: Aliases) -> list[Rule]:
         Rule(rf"{start}{counter}(?i:{every})[._-](?P<it>{pid})", process, names=names.hosts),
         Rule(rf"{start}(?i:{every})\.(?P<it>\d+)\.log", process, names=names.hosts),
         Rule(rf"{start}{counter}{pid}", lambda match: aliases.known_process(match[0])),
+        # As schedulers name a job's output, and as clusters number their hosts.
+        Rule(r"(?:^|[._-])(?P<it>\d{5,})(?:[._-]\d{1,4})?\.(?:out|err)(?![a-z])", "<job>"),
+        Rule(r"\.[oe](?P<it>\d{4,})(?:$|\.)", "<job>"),
+        Rule(
+            rf"{start}{_NUMBERED_HOST}(?![A-Za-z0-9])",
+            lambda m: None if m[0].lower() in known else "<host>",
+        ),
         Rule(rf"{start}{any_of(names.users)}(?![A-Za-z0-9]|[_-]\d)", "<user>", names=names.users),
     ]

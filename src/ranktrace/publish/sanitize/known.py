@@ -17,6 +17,16 @@ _EXTENSIONS = (
 _DOMAIN = rf"(?:\.(?!{_EXTENSIONS}(?![\w-]))[a-z][a-z0-9-]*)*"
 _NAME = r"[A-Za-z0-9](?:[A-Za-z0-9_.-]*[A-Za-z0-9])?"
 _HOSTLIKE = re.compile(r"(?=.*[0-9])[A-Za-z][A-Za-z0-9.-]{2,}")
+# Where nothing but a host stands, however it is spelt.
+_HOST_PLACES = (
+    r"\b(?:at|to|from|peer|with|on) NAME<\d{3,5}>",
+    r"\[NAME\]:\d{2,5}(?![\w.])",
+    r"\b(?:to|of|on) \(NAME, \d{2,5}\)",
+    r"(?:remote peer|resolve host(?:name)?:?|getaddrinfo failed for|find address for:) NAME(?=$|\s?[:,]|\.$)",
+    r"(?:server at|host name|[Hh]ost|hostname) [\"']NAME[\"']",
+    r"(?<![\w./-])NAME:/(?:export|home|vol|data|srv|mnt|scratch)",
+    r"\b(?:nodes?|hosts?):? NAME-?\[\d[\d,-]*\]",
+)
 _SHORTEST_FRAGMENT = 8
 _LONGEST_HOST = 255
 
@@ -47,6 +57,10 @@ def host_rules(names: PrivateNames, aliases: Aliases) -> list[Rule]:
         is_file = re.search(rf"\.{_EXTENSIONS}$", name)
         is_host = _HOSTLIKE.fullmatch(name) and not having(Strength.ORDINARY, [name])
         return "<host>" if is_host and not is_file else None
+
+    def addressed(match: re.Match[str]) -> str | None:
+        is_source = re.search(rf"\.{_EXTENSIONS}$", match["it"])
+        return None if is_source else labelled(match)
 
     def fragment(match: re.Match[str]) -> str | None:
         text = match[0].lower()
@@ -85,8 +99,10 @@ def host_rules(names: PrivateNames, aliases: Aliases) -> list[Rule]:
             hostlike,
         ),
         Rule(
-            rf"(?<![\w.-])(?P<it>{_NAME})(?:\]?:\d{{4,5}}(?!\w|[.:]\d)|<\d+>|, \d{{5}}\))", hostlike
+            rf"(?<![\w.%-])(?P<it>{_NAME})(?:\]?:\d{{4,5}}(?!\w|[.:]\d|:[0-9a-f]*:)|<\d+>|, \d{{5}}\))",
+            hostlike,
         ),
+        *(Rule(place.replace("NAME", f"(?P<it>{_NAME})"), addressed) for place in _HOST_PLACES),
         Rule(
             r"(?:ip|ec2)-(?:\d{1,3}(?:-\d{1,3}){3}|[0-9A-Fa-f]{8})"
             rf"{_DOMAIN}|(?<![\d-])(?:10|172|192)(?:-\d{{1,3}}){{3}}(?![\d-]){_DOMAIN}",
@@ -176,6 +192,10 @@ def name_rules(names: PrivateNames) -> list[Rule]:
         Rule(rf"(?<![\w.-])[\w.-]+(?=@(?i:{any_of(hosts)})(?!\w))", "<user>", names=["@"]),
         Rule(
             r"""(?<![A-Za-z])(?i:user(?:_?name)?|logname)["']?(?:=|: )["']?(?P<it>[\w.-]+)""",
+            lambda match: None if _is_prose(match["it"], names) else "<user>",
+        ),
+        Rule(
+            r"""\b(?:[Uu]ser ["']|(?:for|of|as) user )(?P<it>[A-Za-z][\w.-]*\w)""",
             lambda match: None if _is_prose(match["it"], names) else "<user>",
         ),
     ]

@@ -11,6 +11,7 @@ from typing import Any
 import msgspec
 import polars as pl
 
+from ranktrace.distinct import codes_of, number_distinct
 from ranktrace.findings import Evidence, Finding
 from ranktrace.publish.names import PrivateNames
 from ranktrace.publish.sanitize import shapes
@@ -203,6 +204,6 @@ class Sanitizer:
 
 
 def _map_distinct(column: pl.Series, replace: Callable[[Any], Any]) -> pl.Series:
-    old = column.unique(maintain_order=True).drop_nulls()
-    new = pl.Series([replace(value) for value in old], dtype=column.dtype)
-    return column.replace_strict(old, new, default=None)
+    places, first = number_distinct(codes_of(column))
+    new = [None if value is None else replace(value) for value in column.gather(first)]
+    return pl.Series(column.name, new, column.dtype).gather(places)

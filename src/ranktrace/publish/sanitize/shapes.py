@@ -27,7 +27,10 @@ _SYSTEM_PATH = re.compile(
     r"|dev/(?:shm|null|stdout|stderr|kfd|nvidia[a-z\d-]*|infiniband(?:/[a-z_]+\d*)?))/?\.?"
 )
 _MOUNTS = "home[s0-9]?|[Uu]sers|scratch|lustre|gpfs|mnt|fsx|nfs|tmp|opt|usr"
-_FILES = "py|ipynb|sh|pt|pth|ckpt|safetensors|bin|npy|jsonl?|ya?ml|toml|txt|log|csv|parquet|xml"
+_FILES = (
+    "py|ipynb|sh|pt|pth|ckpt|safetensors|bin|np[yz]|jsonl?|ya?ml|toml|txt|log|csv|parquet|xml|tar"
+    "|gz|zip|zst|h5|hdf5|pkl|arrow|idx|distcp|lock|tmp|jpe?g|png|wav|mp4|out|err"
+)
 _VERSION_LABEL = re.compile(
     r"(?:version|release|[nr]ccl|cuda|cudnn|cublas|rocm|driver|torch|ofed|\bv|==)[\s:=_-]{0,3}$",
     re.IGNORECASE,
@@ -72,6 +75,7 @@ def secret_rules(allowlist: Allowlist) -> list[Rule]:
             r"""(?<![A-Za-z0-9+])[A-Za-z][A-Za-z0-9+]*://[^\s"'`<>]*[^\s"'`<>.,;:)\]]""",
             lambda match: None if _PUBLIC_LINK.fullmatch(match[0]) else "<url>",
         ),
+        Rule(r"""arn:aws[\w-]*:[^\s"'`<>]*\w""", "<id>"),
         Rule(r"(?<![\w.+-])[\w.+-]+@[\w-]+(?:\.[\w-]+)*\.[A-Za-z]{2,}", "<email>"),
     ]
 
@@ -100,6 +104,10 @@ def path_rules() -> list[Rule]:
         ),
         PathRule(rf"/(?:{_MOUNTS})/{SEGMENT}{rest}"),
         PathRule(rf"(?<![\w./-])(?!torch/)(?:[\w.-]+/)+[\w.-]+\.(?:{_FILES})(?!\w)"),
+        PathRule(r"""\[Errno \d+\] [\w /]+: ["'](?P<it>[^"'\n/]+/[^"'\n]*)["']"""),
+        PathRule(
+            rf"(?<![\w./-])(?:checkpoints?|ckpts?|outputs?|experiments|runs)(?:/{SEGMENT}){{2,}}"
+        ),
         # These can hold spaces, since their end is marked.
         PathRule(r"""["'](?P<it>/[^\s"'/][^"'\n]*/[^"'\n]*)["']"""),
         PathRule(rf"(?:^|(?<=\())/[^\s/][^\n:()]{{0,300}}?/[\w.-]+\.{_SOURCE}(?![\w/])"),
@@ -145,7 +153,7 @@ def _dotted_address(match: re.Match[str]) -> str | None:
     if any(first == 10 or first >= 30 for first in starts):
         return "<address>"
     before = match.string[max(0, match.start() - 16) : match.start()]
-    addressed = re.search(r"(?:\w:|@|(?:addr\w*|ip|to|from|peer|host)[ =:]+)$", before, re.I)
+    addressed = re.search(r"(?:\w:|@|(?:addr\w*|ip|to|from|via|peer|host)[ =:]+)$", before, re.I)
     is_version = _VERSION_LABEL.search(before) or (starts[0] <= 2 and not addressed)
     return None if is_version or after.startswith("+") else "<address>"
 
@@ -180,7 +188,8 @@ def id_rules(aliases: Aliases) -> list[Rule]:
             lambda match: aliases.of("pid", match["it"]),
         ),
         Rule(
-            r"(?:(?<![A-Za-z])(?i:job(?:[ _-]?id)?|slurm)(?:[ =:_.-]|: )?|STEP |StepId=)"
+            r"(?:(?<![A-Za-z])(?i:job(?:[ _-]?id)?|slurm)(?:[ =:_.-]|[\"']?: [\"']?)?"
+            r"|STEP |StepId=)"
             r"(?P<it>\d{3,}(?:[._+]\d+)?)",
             "<job>",
         ),

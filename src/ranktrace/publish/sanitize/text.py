@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 import polars as pl
 
+from ranktrace.distinct import codes_of, number_distinct
 from ranktrace.publish.sanitize.allowlist import HIDDEN
 from ranktrace.publish.sanitize.rule import Rule, Span, apply_spans
 
@@ -22,11 +23,13 @@ _LIST_OF_NUMBERS = re.compile(r"\[[0-9\[\], ]*\]")
 _HINTS_FROM = 64
 _MOST_REMEMBERED = 200_000
 
-# Most of a large log is COLL lines. Each differs from the others, but only before ` count `.
+# Most of a large log is COLL lines. Each differs from the others, but only before ` datatype `.
 _CALL_HEAD = (
     r"^(?:AllReduce|AllGather|ReduceScatter|Broadcast|Reduce|Send|Recv|All[tT]oAllv?|Gather|Scatter)"
-    r": opCount [0-9a-f]{1,8} sendbuff 0x[0-9a-f]{6,16} recvbuff 0x[0-9a-f]{6,16} count "
+    r": opCount [0-9a-f]{1,8} sendbuff 0x[0-9a-f]{6,16} recvbuff 0x[0-9a-f]{6,16}"
+    r" count [0-9]{1,18} datatype "
 )
+_SHORTEST_CALL = 60
 _CALL_BUFFERS = " sendbuff <ptr> recvbuff <ptr>"
 
 
@@ -45,39 +48,44 @@ class Scrubber:
         # A user's pattern can match across the cut that the shortcut makes.
         if len(column) < _HINTS_FROM or self._patterns:
             return self._by_distinct_value(column)
-        if not column.str.contains(": opCount ", literal=True).any():
+        if not (column.str.len_bytes() > _SHORTEST_CALL).any():
             return self._by_distinct_value(column)
-        text, is_call = pl.col("text"), pl.col("is_call")
+        text = pl.col("text")
+
+        def place(words: str) -> pl.Expr:
+            return pl.when("is_call").then(text.str.find(words, literal=True))
+
         parts = (
             column.to_frame("text")
             .lazy()
             .with_columns(is_call=text.str.contains(_CALL_HEAD))
+            .with_columns(count=place(" count "), rest=place(" datatype "))
             .select(
-                head=pl.when(is_call).then(
-                    text.str.head(text.str.find(" sendbuff ", literal=True))
-                ),
-                rest=text.str.slice(
-                    pl.when(is_call).then(text.str.find(" count ", literal=True)).otherwise(0)
-                ),
+                head=text.str.head(place(" sendbuff ")),
+                buffers=pl.when("is_call").then(pl.lit(_CALL_BUFFERS)),
+                count=text.cast(pl.Binary)
+                .bin.slice("count", pl.col("rest") - pl.col("count"))
+                .cast(pl.String),
+                rest=text.cast(pl.Binary).bin.slice(pl.col("rest").fill_null(0)).cast(pl.String),
             )
             .collect()
         )
         rest = self._by_distinct_value(parts["rest"])
-        whole = pl.concat_str("head", "rest", separator=_CALL_BUFFERS, ignore_nulls=True)
+        whole = pl.concat_str(pl.all(), ignore_nulls=True)
         joined = pl.when(pl.col("rest").is_not_null()).then(whole).alias(column.name)
         return parts.with_columns(rest).select(joined).to_series()
 
     def _by_distinct_value(self, column: pl.Series) -> pl.Series:
         if len(self._remembered) > _MOST_REMEMBERED:
             self._remembered.clear()
-        distinct = column.unique(maintain_order=True).drop_nulls()
-        values = distinct.to_list()
-        fresh = [value for value in values if value not in self._remembered]
+        places, first = number_distinct(codes_of(column))
+        values = column.gather(first).to_list()
+        fresh = [value for value in values if value is not None and value not in self._remembered]
         for value, rules in zip(fresh, self._applicable(fresh), strict=True):
             untouched = not rules and not self._patterns
             self._remembered[value] = value if untouched else self._scrub(value, rules)
-        changed = {old: new for old in values if (new := self._remembered[old]) != old}
-        return column.replace(changed) if changed else column
+        new = [None if value is None else self._remembered[value] for value in values]
+        return column if new == values else pl.Series(column.name, new, pl.String).gather(places)
 
     def _applicable(self, values: list[str]) -> list[Sequence[Rule]]:
         """For each value, the rules that can match it."""
