@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: setup run test test-slurm lint
+.PHONY: setup run bench test test-slurm lint fuzz
 
 setup: $(VENV)/.installed
 
@@ -17,12 +17,18 @@ $(VENV)/.installed: envs/requirements.lock pyproject.toml
 run: setup
 	$(BIN)/ranktrace run $(ARGS)
 
+bench: setup
+	$(BIN)/python -m benchmarks $(ARGS)
+
 test: setup
 	$(BIN)/python -m pytest $(ARGS)
 
 # As root on Debian. It refuses a machine that has a Slurm config of its own.
 test-slurm: setup
 	$(BIN)/python -m pytest -m slurm tests/slurm $(ARGS)
+
+fuzz: setup
+	PYTHONPATH=tests $(BIN)/python fuzz/run.py $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -77,6 +77,8 @@ class TableWriter:
         folder.mkdir(parents=True, exist_ok=True)
         self.folder = folder
         self.constants = constants
+        # Sees all rows that are appended, and can refuse them by raising.
+        self.check: Callable[[pl.DataFrame], None] = lambda rows: None
         self._part = part
         self._pending: dict[str, list[pl.DataFrame]] = defaultdict(list)
         self._pending_rows: dict[str, int] = defaultdict(int)
@@ -84,7 +86,9 @@ class TableWriter:
 
     def write(self, table: str, frame: pl.DataFrame) -> None:
         if frame.height:
-            self._pending[table].append(conform(table, frame, self.constants))
+            frame = conform(table, frame, self.constants)
+            self.check(frame)
+            self._pending[table].append(frame)
             self._pending_rows[table] += frame.height
             if self._pending_rows[table] >= _ROWS_PER_PART:
                 self._flush(table)

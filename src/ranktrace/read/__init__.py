@@ -8,7 +8,9 @@ from __future__ import annotations
 
 from importlib import import_module
 
+from ranktrace import limits
 from ranktrace.errors import UnreadableError
+from ranktrace.read.rank_limit import check_rows
 from ranktrace.read.source import Outcome, Source
 from ranktrace.store import TableWriter
 
@@ -34,6 +36,7 @@ def read_source(source: Source, out: TableWriter) -> Outcome:
             pass
     except OSError as error:
         return Outcome(kind, "failed", error.strerror)
+    check, out.check = out.check, check_rows
     try:
         for name in _FORMATS:
             reader = import_module(f"{__name__}.{name}")
@@ -42,10 +45,14 @@ def read_source(source: Source, out: TableWriter) -> Outcome:
                 return _with_damage(reader.read(source, out), source)
     except UnreadableError as error:
         return Outcome(kind, "failed", "; ".join(filter(None, [str(error), source.damage])))
+    except RecursionError:
+        return Outcome(kind, "failed", f"nested deeper than the limit of {limits.MAX_NESTING}")
     except OSError:
         raise  # Our own disk is at fault, not the file.
     except Exception as error:
         return Outcome(kind, "failed", f"not understood ({type(error).__name__}: {error})"[:500])
+    finally:
+        out.check = check
     detail = "not a format that ranktrace reads" if source.head else "empty"
     return _with_damage(Outcome(kind, "skipped", detail), source)
 

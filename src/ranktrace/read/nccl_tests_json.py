@@ -20,6 +20,9 @@ KIND = "nccl_tests"
 
 _START = re.compile(rb'\s*\{.{0,200}"start_time"\s*:.{0,200}"args"\s*:', re.DOTALL)
 _INFINITE = re.compile(r"(?<=:)\s?-?inf(?=[,}])")
+_MOST_BYTES = 64 << 20
+
+_Int = Annotated[int, msgspec.Meta(ge=-(1 << 62), le=1 << 62)]
 
 
 class _Figures(msgspec.Struct):
@@ -31,8 +34,8 @@ class _Figures(msgspec.Struct):
 
 
 class _Result(msgspec.Struct):
-    size: int
-    count: int
+    size: _Int
+    count: _Int
     type: str
     redop: str = "none"
     root: str | int = "-1"
@@ -41,11 +44,11 @@ class _Result(msgspec.Struct):
 
 
 class _Device(msgspec.Struct):
-    rank: int
+    rank: _Int
     hostname: str
-    group: int = 0
-    pid: int | None = None
-    device: int | None = None
+    group: _Int = 0
+    pid: _Int | None = None
+    device: _Int | None = None
     device_info: str | None = None
 
 
@@ -58,7 +61,7 @@ class _Config(msgspec.Struct):
 class _Report(msgspec.Struct):
     args: list[str] = []
     env: list[str] = []
-    nccl_version: int | None = None
+    nccl_version: _Int | None = None
     config: _Config = msgspec.field(default_factory=_Config)
     results: list[_Result] = []
     average_bus_bandwidth: dict[str, Any] | float | None = None
@@ -69,7 +72,7 @@ def recognizes(source: Source) -> bool:
 
 
 def read(source: Source, out: TableWriter) -> Outcome:
-    text = source.read_all(limits.MAX_DUMP_BYTES).decode("utf-8-sig", errors="replace")
+    text = source.read_all(_MOST_BYTES).decode("utf-8-sig", errors="replace")
     report, whole = _decode(_INFINITE.sub("null", text))
     if not report.results and not report.config.devices:
         return Outcome(KIND, "skipped", "holds no nccl-tests results")
@@ -80,7 +83,7 @@ def read(source: Source, out: TableWriter) -> Outcome:
     run = Run(
         program=PurePosixPath(report.args[0]).name if report.args else None,
         library=report.nccl_version,
-        average=average if isinstance(average, int | float) else None,
+        average=average if isinstance(average, int | float) and abs(average) < 1e18 else None,
     )
     _add_devices(run, report.config)
     for result in report.results:

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
+import polars as pl
 
 from ranktrace.errors import UnreadableError
 from ranktrace.read.source import Outcome, Source
-from ranktrace.store import TableWriter
+from ranktrace.store import TableWriter, from_rows
 from ranktrace.tables import TABLES
 from ranktrace.worker.records import FORMAT_KEY, FORMAT_VERSION
 
@@ -34,7 +36,7 @@ def read(source: Source, out: TableWriter) -> Outcome:
         for line in lines:
             try:
                 table, row = _decode_line(line)
-            except msgspec.DecodeError:
+            except (msgspec.DecodeError, UnicodeDecodeError):
                 unreadable += 1
                 continue
             if table in TABLES and row.keys() <= TABLES[table].columns.keys():
@@ -43,7 +45,10 @@ def read(source: Source, out: TableWriter) -> Outcome:
                 unreadable += 1
         for table, found in rows.items():
             own = {name: defaults[name] for name in defaults.keys() & TABLES[table].columns.keys()}
-            out.write_rows(table, (own | row for row in found))
+            unreadable += len(found)
+            for frame in _fitting(table, [own | row for row in found]):
+                unreadable -= frame.height
+                out.write(table, frame)
     if unreadable:
         return Outcome(KIND, "partial", f"{unreadable} unreadable line(s)")
     return Outcome(KIND)
@@ -51,9 +56,22 @@ def read(source: Source, out: TableWriter) -> Outcome:
 
 def _defaults(header_line: bytes) -> dict[str, Any]:
     try:
-        header = msgspec.json.decode(header_line)
-    except msgspec.DecodeError:
-        raise UnreadableError("its first line is cut short") from None
-    if header[FORMAT_KEY] > FORMAT_VERSION:
+        header = msgspec.json.decode(header_line, type=dict[str, Any])
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        raise UnreadableError("its first line is cut short or damaged") from None
+    version, defaults = header.get(FORMAT_KEY), header.get("defaults")
+    if isinstance(version, int) and version > FORMAT_VERSION:
         raise UnreadableError("written by a newer ranktrace: upgrade to read it")
-    return dict(header["defaults"])
+    if not isinstance(version, int) or not isinstance(defaults, dict):
+        raise UnreadableError("its first line is cut short or damaged")
+    return defaults
+
+
+def _fitting(table: str, rows: list[dict[str, Any]]) -> Iterator[pl.DataFrame]:
+    """Without the rows that hold a value which does not fit its column."""
+    try:
+        yield from_rows(table, rows)
+    except (pl.exceptions.PolarsError, TypeError, ValueError, OverflowError):
+        if half := len(rows) // 2:
+            yield from _fitting(table, rows[:half])
+            yield from _fitting(table, rows[half:])

@@ -103,7 +103,7 @@ class Source:
         for chunk in self.chunks(size):
             cut = (chunk.rfind(b"\n") + 1) or (chunk.rfind(b"\r") + 1)
             if cut:
-                yield rest + chunk[:cut]
+                yield b"".join((rest, memoryview(chunk)[:cut]))
                 rest = chunk[cut:]
             else:
                 rest += chunk
@@ -142,4 +142,4 @@ class Source:
         found = re.findall(
             r"(?<![a-z])(?<!local_)(?<!node_)rank[-_=]?(\d{1,7})(?!\d)", self.name.lower()
         )
-        return int(found[-1]) if found else None
+        return int(found[-1]) if found and int(found[-1]) < limits.MAX_RANKS else None

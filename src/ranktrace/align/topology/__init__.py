@@ -32,7 +32,7 @@ def build_topology(tables: Tables, out: TableWriter) -> None:
     if threads["shares_only"].any():
         messages = with_whole_sizes(messages, logged, processes)
     if messages is not logged:
-        out.replace("nccl_debug_evidence", messages)
+        out.amend("nccl_debug_evidence", messages.select("rank", "nranks", "bytes"))
 
 
 def _add_processes(tables: Tables, out: TableWriter, job: Job) -> None:

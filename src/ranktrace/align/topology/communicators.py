@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from ranktrace.align.topology.jobs import Job, Process, Row
+from ranktrace.limits import MAX_RANKS
 
 
 @dataclass
@@ -17,7 +18,7 @@ class Communicator:
     is_world: bool = False
 
     def global_rank(self, comm_rank: int | None) -> int | None:
-        if comm_rank is None or comm_rank < 0:
+        if comm_rank is None or not 0 <= comm_rank < MAX_RANKS:
             return None
         if self.is_world:
             return comm_rank

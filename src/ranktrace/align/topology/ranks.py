@@ -87,6 +87,8 @@ def _rank_by_task(job: Job, tasks: list[set[int]]) -> None:
         return
     for process, task in labelled:
         devices = {row["device"] for row in process.communicators} - {None}
+        if task >= MAX_RANKS:
+            return
         if process.ranks_by_device or len(devices) > 1 or process.rank not in (None, task):
             return
     for process, task in labelled:

@@ -61,7 +61,7 @@ def read(source: Source, out: TableWriter) -> Outcome:
     gc.disable()
     try:
         return _write(decode(source), source, out)
-    except (msgspec.ValidationError, TypeError, KeyError, OverflowError) as error:
+    except (msgspec.ValidationError, ValueError, TypeError, KeyError, OverflowError) as error:
         reason = str(error).partition("\n")[0][:200]
         raise UnreadableError(f"not laid out as a Flight Recorder dump ({reason})") from None
     finally:

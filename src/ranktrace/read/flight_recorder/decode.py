@@ -98,12 +98,9 @@ def _whole_entries(stack: list[Any], depth: int) -> list[Any]:
 def _from_json(data: bytes) -> Dump:
     data = data.removeprefix(b"\xef\xbb\xbf")
     try:
-        try:
-            return Dump(_as_dict(msgspec.json.decode(data)), len(data))
-        except msgspec.DecodeError:
-            return Dump(_salvage_json(data.decode(errors="replace")), len(data), whole=False)
-    except RecursionError:
-        raise UnreadableError("nested deeper than any Flight Recorder dump") from None
+        return Dump(_as_dict(msgspec.json.decode(data)), len(data))
+    except msgspec.DecodeError:
+        return Dump(_salvage_json(data.decode(errors="replace")), len(data), whole=False)
 
 
 def _salvage_json(text: str) -> dict[str, Any]:

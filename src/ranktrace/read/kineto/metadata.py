@@ -10,6 +10,7 @@ from typing import Any
 
 from ranktrace import limits
 from ranktrace.read.kineto.lenient import find_member
+from ranktrace.read.rank_limit import check_rank, check_size
 from ranktrace.read.source import Source
 
 # What tensorboard_trace_handler names a file unless it is given a worker name.
@@ -41,6 +42,8 @@ def parse_metadata(outside: bytes) -> Metadata:
     text = outside.decode(errors="replace")
     info = find_member(text, "distributedInfo")
     info = info if isinstance(info, dict) else {}
+    check_rank(info.get("rank"))
+    check_size(info.get("world_size"))
     world_size = whole_number(info.get("world_size"), limits.MAX_RANKS)
     # Not by `find_member`: a number that the end of the file cut short must not count.
     base = re.search(r'"baseTimeNanoseconds"\s*:\s*"?([1-3]\d{18})(?!\d)', text)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import polars as pl
 
+from ranktrace.distinct import codes_of, number_distinct
 from ranktrace.read.log.prefixes import prefix_start
 
 _LEVEL = "(?:INFO|WARN|TRACE|CALL) "
@@ -32,19 +33,27 @@ class Chunk:
 
     messages: pl.DataFrame
     prefixes: pl.DataFrame  # prefix, lines
-    shapes: pl.DataFrame  # shape (the level and the text), cut, lines
+    shapes: pl.DataFrame  # shape (the level and the text), cut
     text: pl.DataFrame  # line, text
     lines: int
 
 
 def split_chunk(data: bytes) -> Chunk:
     texts = _lines(data)
-    parts = texts.str.splitn("NCCL ", 2).struct.rename_fields(["prefix", "message"]).struct.unnest()
-    markers = texts.str.count_matches(f"NCCL {_LEVEL}")
-    whole = (markers == 1) & parts["message"].str.contains(f"^{_LEVEL}")
+    at = texts.str.find("NCCL ", literal=True)
+    prefix, message = texts.str.head(at), texts.str.slice(at + len("NCCL "))
+    whole = (
+        message.str.contains(f"^{_LEVEL}")
+        & ~message.str.contains("NCCL ", literal=True)
+        # `find` counts bytes and `head` characters.
+        & (prefix.str.len_bytes() == at)
+    ).fill_null(False)
     lines = texts.to_frame("text").with_row_index("line")
-    messages = lines.select("line").hstack(parts).with_columns(cut=False).filter(whole)
-    shared = lines.filter(~whole & (markers > 0))
+    messages = pl.DataFrame({"line": lines["line"], "prefix": prefix, "message": message})
+    messages = messages.with_columns(cut=False).filter(whole)
+    others = lines.filter(~whole)
+    marked = others["text"].str.contains(f"NCCL {_LEVEL}")
+    shared = others.filter(marked)
     if shared.height:
         pieces = [
             (line, *piece)
@@ -53,7 +62,7 @@ def split_chunk(data: bytes) -> Chunk:
         ]
         messages = pl.concat([messages, pl.DataFrame(pieces, _PIECES, orient="row")])
         messages = messages.sort("line", maintain_order=True)
-    text = lines.filter(markers == 0).select("line", pl.col("text").str.head(_MOST_CHARACTERS))
+    text = others.filter(~marked).select("line", pl.col("text").str.head(_MOST_CHARACTERS))
     return Chunk(*_factor(messages), text, lines.height)
 
 
@@ -66,8 +75,10 @@ def _lines(data: bytes) -> pl.Series:
         data = data.replace(b"\0", b"")
     if not data.isascii():
         data = data.decode("utf-8-sig", errors="replace").encode()
-    # The first line keeps polars from taking text that starts with `x^` for a zlib stream.
-    return pl.read_lines(b"-\n" + data).to_series().slice(1).rechunk()
+    # An added first line keeps polars from taking text that starts with `x^` for a zlib stream.
+    if data[:1] in (b"", b"x"):
+        return pl.read_lines(b"-\n" + data).to_series().slice(1).rechunk()
+    return pl.read_lines(data).to_series().rechunk()
 
 
 def _split_line(line: str) -> list[tuple[str, str, bool]]:
@@ -90,10 +101,13 @@ def _factor(pieces: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame, pl.DataFr
     evidence = message.str.slice(len("INFO "))
     if (traced := message.str.starts_with("TRACE ")).any():
         evidence = evidence.str.slice(1).zip_with(traced, evidence)
-    op_count = evidence.str.splitn(" ", 4).struct[2].str.to_integer(base=16, strict=False)
+    start = evidence.str.find(": opCount ", literal=True) + len(": opCount ")
+    digits = (evidence.str.find(" sendbuff ", literal=True).cast(pl.Int64) - start).clip(0)
+    op_count = evidence.str.slice(start, digits).str.to_integer(base=16, strict=False)
     shape = message.str.replace(_VOLATILE, _PLAIN_CALL)
-    prefix_row, prefixes = number_distinct(prefix.to_frame("prefix"))
-    shape_row, shapes = number_distinct(pl.DataFrame({"shape": shape, "cut": pieces["cut"]}))
+    prefix_row, first = number_distinct(codes_of(prefix))
+    prefixes = pl.DataFrame({"prefix": prefix[first], "lines": prefix_row.unique_counts()})
+    shape_row, shapes = distinct_shapes(pl.DataFrame({"shape": shape, "cut": pieces["cut"]}))
     columns = {"line": pieces["line"], "evidence": evidence, "op_count": op_count}
     return (
         pl.DataFrame(columns | {"prefix_row": prefix_row, "shape_row": shape_row}),
@@ -102,12 +116,7 @@ def _factor(pieces: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame, pl.DataFr
     )
 
 
-def number_distinct(rows: pl.DataFrame) -> tuple[pl.Series, pl.DataFrame]:
-    """For each row its place among the distinct rows, and those with how many `lines` each has.
-
-    Among the lines of one chunk, two 64-bit hashes collide less than once in a billion chunks.
-    """
-    hashes = rows.hash_rows()
-    first = hashes.arg_unique()
-    places = hashes.replace_strict(hashes[first], pl.int_range(len(first), eager=True))
-    return places.cast(pl.UInt32), rows[first].with_columns(lines=hashes.unique_counts())
+def distinct_shapes(rows: pl.DataFrame) -> tuple[pl.Series, pl.DataFrame]:
+    """For each `shape` and `cut` its place among the distinct ones, and those."""
+    places, first = number_distinct(codes_of(rows["shape"]) * 2 + rows["cut"].cast(pl.UInt32))
+    return places, rows[first]

@@ -8,9 +8,13 @@ from functools import lru_cache
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
+from ranktrace.limits import MAX_RANKS
 from ranktrace.ops import COUNTED_PER_RANK, DTYPE_BYTES, NCCL_DTYPES, canonical_op
 
 Fields = Mapping[str, Any]
+
+# The `shape` of a message that is taken for torn, since a tear can join two numbers into one.
+PAST_RANK_LIMIT = "past_rank_limit"
 
 _ALGORITHMS = ("Tree", "Ring", "CollNetDirect", "CollNetChain", "NVLS", "NVLSTree", "PAT")
 _PROTOCOLS = ("LL", "LL128", "Simple")
@@ -24,7 +28,8 @@ _ADDRESS = r"0x[0-9a-f]{1,16}"
 _POINTER = rf"(?:{_ADDRESS}|\(nil\))"
 _COLLECTIVE = "AllReduce|AllGatherV?|ReduceScatter|Broadcast|Reduce|All[tT]oAll\\w*|Gather|Scatter"
 _END = r"(?: |$)"
-_RCCL_TAIL = rf"(?: comm (?P<comm>{_ADDRESS}) nRanks (?P<nranks>{_N})(?: busId \w+)?)? *$"
+_RCCL_TAIL = rf"(?: comm (?P<comm>{_ADDRESS}) nRanks (?P<nranks>{_BIG})(?: busId \w+)?)? *$"
+_RANK_FIELDS = ("nranks", "comm_rank", "source", "target", "previous", "next")
 _RAY_TAIL = re.compile(r" \[repeated \d+x across cluster\].*")
 
 
@@ -131,8 +136,8 @@ _SHAPES = {
         rf"(?P<name>[A-Za-z]+): opCount [0-9a-f]+ sendbuff {_POINTER} recvbuff {_POINTER} "
         rf"(?:acc {_POINTER} )?count (?P<count>{_BIG}) datatype (?P<type>{_N}) "
         rf"op (?P<reduction>{_BIG}) root (?P<root>{_NODE}) comm (?P<comm>{_ADDRESS}) "
-        rf"(?:\[nranks=(?P<nranks>{_N})\] )?stream {_POINTER}"
-        rf"(?: task \d+ globalrank (?P<comm_rank>{_N}))?",
+        rf"(?:\[nranks=(?P<nranks>{_BIG})\] )?stream {_POINTER}"
+        rf"(?: task \d+ globalrank (?P<comm_rank>{_BIG}))?",
         _call,
     ),
     "decision": _Shape(
@@ -157,8 +162,9 @@ _SHAPES = {
         "transport",
         r"(?:Channel|Ring) \d+(?:/\d+)? : \d+(?:\[| -> \d+ (?:\[|via))",
         rf"(?P<word>\w+) (?P<channel>{_N})(?:/\d+)? : "
-        rf"(?P<source>{_N})(?:\[(?P<source_gpu>[0-9a-f]+)\])? -> "
-        rf"(?P<target>{_N})(?:\[(?P<target_gpu>[0-9a-f]+)\])? (?:\[(?P<direction>send|receive)\] )?"
+        rf"(?P<source>{_BIG})(?:\[(?P<source_gpu>[0-9a-f]+)\])? -> "
+        rf"(?P<target>{_BIG})(?:\[(?P<target_gpu>[0-9a-f]+)\])? "
+        r"(?:\[(?P<direction>send|receive)\] )?"
         r"via (?P<via>direct shared memory|SHM(?:/(?:direct|CE))+"
         r"|P2P/(?:direct pointer|indirect/\d+\[\w+\]|[A-Z]+)(?:/\w+)*"
         r"|NET/(?P<network>[A-Za-z][\w .+-]*)/\d+(?:\(\d+\))?(?:/[A-Za-z()]+)*)" + _RCCL_TAIL,
@@ -167,7 +173,7 @@ _SHAPES = {
     "collnet": _Shape(
         "transport",
         r"Coll(?:Net)? \d+(?:/\d+)? : ",
-        rf"\w+ (?P<channel>{_N})(?:/\d+)? : (?P<source>{_N}) \[(?P<direction>send|receive)\] "
+        rf"\w+ (?P<channel>{_N})(?:/\d+)? : (?P<source>{_BIG}) \[(?P<direction>send|receive)\] "
         r"via (?P<via>COLLNET/[\w ]+/\d+(?:/[A-Za-z()]+)*)(?P<network>)" + _RCCL_TAIL,
         _link,
     ),
@@ -180,8 +186,8 @@ _SHAPES = {
     "ring": _Shape(
         "ring",
         r"Ring \d+ : ",
-        rf"Ring (?P<channel>{_N}) : (?P<previous>{_N}) -> (?P<comm_rank>{_N}) -> (?P<next>{_N})"
-        + _RCCL_TAIL,
+        rf"Ring (?P<channel>{_N}) : (?P<previous>{_BIG}) -> (?P<comm_rank>{_BIG}) -> "
+        rf"(?P<next>{_BIG})" + _RCCL_TAIL,
     ),
     "trees": _Shape(
         "tree",
@@ -193,14 +199,14 @@ _SHAPES = {
     "tree": _Shape(
         "tree",
         r"Tree \d+ : ",
-        rf"Tree (?P<channel>{_N}) : (?P<parent>{_NODE}) -> (?P<comm_rank>{_N}) -> "
+        rf"Tree (?P<channel>{_N}) : (?P<parent>{_NODE}) -> (?P<comm_rank>{_BIG}) -> "
         rf"(?P<children>{_CHILDREN})" + _RCCL_TAIL,
     ),
     "communicator": _Shape(
         "init",
         r"(?:\[Rank \d+\] )?(?:nccl\w+ )?comm 0x\w+ rank \d+ nranks",
-        rf"(?:\[Rank \d+\] )?(?:nccl\w+ )?comm (?P<comm>{_ADDRESS}) rank (?P<comm_rank>{_N}) "
-        rf"nranks (?P<nranks>{_N}) cudaDev (?P<cuda>{_N})(?: nvmlDev (?P<nvml>{_N}))?"
+        rf"(?:\[Rank \d+\] )?(?:nccl\w+ )?comm (?P<comm>{_ADDRESS}) rank (?P<comm_rank>{_BIG}) "
+        rf"nranks (?P<nranks>{_BIG}) cudaDev (?P<cuda>{_N})(?: nvmlDev (?P<nvml>{_N}))?"
         r"(?: busId (?P<bus>[0-9a-f]+))?"
         rf"(?: parent (?P<parent>{_ADDRESS})(?: (?:split|child)Count (?P<child>{_N}))?"
         r" color (?P<color>-?\d{1,10}) key -?\d+)?"
@@ -213,7 +219,7 @@ _SHAPES = {
     "layout": _Shape(
         "init",
         r"comm 0x\w+ rank \d+ nRanks",
-        rf"comm (?P<comm>{_ADDRESS}) rank (?P<comm_rank>{_N}) nRanks (?P<nranks>{_N}) "
+        rf"comm (?P<comm>{_ADDRESS}) rank (?P<comm_rank>{_BIG}) nRanks (?P<nranks>{_BIG}) "
         rf"nNodes (?P<nodes>{_N}) localRanks \d+ localRank \d+ MNNVL \d",
     ),
     "version": _Shape(
@@ -269,4 +275,7 @@ def parse_message(message: str, cut: bool = False) -> Message:
     match = _WHOLE[name].match(_RAY_TAIL.sub("", text))
     if not match:
         return Message(level, shape.kind, torn=True)
-    return Message(level, shape.kind, False, name, shape.read(match))
+    fields = shape.read(match)
+    if any(fields.get(rank, 0) > MAX_RANKS - (rank != "nranks") for rank in _RANK_FIELDS):
+        return Message(level, shape.kind, True, PAST_RANK_LIMIT)
+    return Message(level, shape.kind, False, name, fields)

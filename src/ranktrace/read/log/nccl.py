@@ -7,8 +7,8 @@ from typing import Any
 import polars as pl
 
 from ranktrace.read.log.hosts import Hosts
-from ranktrace.read.log.lines import Chunk, number_distinct
-from ranktrace.read.log.messages import parse_message
+from ranktrace.read.log.lines import Chunk, distinct_shapes
+from ranktrace.read.log.messages import PAST_RANK_LIMIT, parse_message
 from ranktrace.read.log.prefixes import Prefix, parse_prefix, prefix_start
 from ranktrace.read.log.splices import Splices
 from ranktrace.tables.nccl import NCCL_DEBUG_EVIDENCE
@@ -19,6 +19,7 @@ _FIELDS = (
 )
 _SCHEMA = NCCL_DEBUG_EVIDENCE.schema
 _SHAPE_SCHEMA = {name: _SCHEMA[name] for name in ("level", "kind", "torn", *_FIELDS)}
+_SHAPE_SCHEMA["past_limit"] = pl.Boolean()
 _PREFIX_SCHEMA = {name: _SCHEMA[name] for name in ("host", "pid", "tid", "device", "rank")}
 _COUNT = r" count ([0-9]{1,18}) datatype "
 
@@ -27,12 +28,17 @@ class NcclMessages:
     def __init__(self) -> None:
         self.hosts = Hosts()
         self.labelled: dict[tuple[str, int, int | None, int | None], None] = {}
+        self.past_rank_limit = False
         self._tearing = False
         self._splices = Splices()
 
     def read(self, chunk: Chunk) -> tuple[pl.DataFrame, pl.DataFrame]:
-        """The messages, and the other output that stood in front of some on their lines."""
+        """The messages, and the other output that stood in front of some on their lines.
+
+        A message is `first` unless its thread wrote a like one earlier in the chunk.
+        """
         shapes = _parse_shapes(chunk.shapes)
+        self.past_rank_limit |= shapes.drop_in_place("past_limit").any()
         # One broken call can be the end of a truncated file.
         broken = shapes.filter("torn", kind="coll_info").height
         self._tearing |= broken > 1 or chunk.shapes["cut"].any()
@@ -51,7 +57,7 @@ class NcclMessages:
             rows = _as_torn(rows, self._splices.find(rows))
         whole_call = (pl.col("kind") == "coll_info") & ~pl.col("torn")
         rows = rows.with_columns(op_count=pl.when(whole_call).then("op_count"))
-        return rows.drop("before", "prefix_row", "shape_row"), before
+        return _mark_first(rows, shapes.height).drop("before", "prefix_row", "shape_row"), before
 
     def _parse_prefixes(self, distinct: pl.DataFrame) -> pl.DataFrame:
         texts = distinct["prefix"].to_list()
@@ -76,6 +82,11 @@ class NcclMessages:
         return host, prefix.pid, prefix.tid, prefix.device, labels.rank, None
 
 
+def _mark_first(rows: pl.DataFrame, shapes: int) -> pl.DataFrame:
+    alike = rows["prefix_row"].cast(pl.Int64) * shapes + rows["shape_row"]
+    return rows.with_columns(first=(alike * 2 + rows["torn"]).is_first_distinct())
+
+
 def _as_torn(rows: pl.DataFrame, torn: pl.Series) -> pl.DataFrame:
     fields = (pl.when(~torn).then(name).alias(name) for name in _FIELDS)
     return rows.with_columns(*fields, torn=rows["torn"] | torn)
@@ -89,11 +100,11 @@ def _parse_shapes(distinct: pl.DataFrame) -> pl.DataFrame:
         shape=text.str.replace(_COUNT, " count 1 datatype "),
         times=text.str.extract(_COUNT).cast(pl.Int64).fill_null(1),
     )
-    places, alike = number_distinct(calls.select("shape", "cut"))
+    places, alike = distinct_shapes(calls.select("shape", "cut"))
     rows = []
-    for shape, cut, _ in alike.iter_rows():
-        level, kind, torn, _, fields = parse_message(shape, cut)
-        rows.append((level, kind, torn, *map(fields.get, _FIELDS)))
+    for shape, cut in alike.iter_rows():
+        level, kind, torn, name, fields = parse_message(shape, cut)
+        rows.append((level, kind, torn, *map(fields.get, _FIELDS), name == PAST_RANK_LIMIT))
     shapes = pl.DataFrame(rows, _SHAPE_SCHEMA, orient="row")[places]
     size = (shapes["bytes"].cast(pl.Int128) * calls["times"]).cast(pl.Int64, strict=False)
     return shapes.with_columns(count=shapes["count"] * calls["times"], bytes=size)

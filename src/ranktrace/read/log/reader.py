@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import re
-from typing import Any
+from typing import Any, Literal
 
 import polars as pl
 
+from ranktrace.limits import MAX_RANKS
 from ranktrace.read.log import failures, names, perf_tables, watchdog
 from ranktrace.read.log.communicators import Communicators, Place
 from ranktrace.read.log.lines import Chunk
@@ -64,10 +65,10 @@ class LogReader:
             return
         rows = rows.drop("line").with_row_index("ordinal", self._rows)
         if chunk.messages.height:
-            self._follow(rows)
+            self._follow(rows.filter(pl.col("first") | (pl.col("kind") != "coll_info")))
         self._rows += rows.height
         self._torn += int(rows["torn"].sum())
-        self._out.write("nccl_debug_evidence", rows)
+        self._out.write("nccl_debug_evidence", rows.drop("first", strict=False))
 
     def finish(self) -> Outcome:
         self._tables.finish()
@@ -88,7 +89,10 @@ class LogReader:
             notes.append(f"{self._torn:,} of {self._rows:,} messages are torn by other output")
         if unfinished := self._tables.unfinished_rows:
             notes.append(f"{unfinished:,} nccl-tests rows are unfinished")
-        return Outcome(KIND, "partial" if unfinished else "ok", "; ".join(notes) or None)
+        if past_limit := self._messages.past_rank_limit:
+            notes.append(f"messages past the limit of {MAX_RANKS:,} ranks are kept as text only")
+        status: Literal["ok", "partial"] = "partial" if unfinished or past_limit else "ok"
+        return Outcome(KIND, status, "; ".join(notes) or None)
 
     def _ranks_of_processes(self) -> list[dict[str, Any]]:
         labelled = list(self._messages.labelled)

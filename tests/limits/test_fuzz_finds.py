@@ -1,0 +1,48 @@
+"""One small case for each fault that `make fuzz` has found."""
+
+import json
+import pickle
+
+import pytest
+from support import flight, kineto
+
+HEADER = '{"ranktrace_records": 1, "defaults": {"rank": 0}}\n'
+
+
+def dump(**changes):
+    return flight.dump([flight.entry(1)]) | changes
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        pickle.dumps(dump(), 2).replace(b"default_pg", b"\xf8" * 10)[:-20],
+        pickle.dumps(flight.dump([flight.entry(1, "nccl:\ud800")])),
+        pickle.dumps(dump(pg_status={"0": {"last_enqueued_collective": "0x"}})),
+    ],
+    ids=["not UTF-8", "half a character", "a word for a counter"],
+)
+def test_a_dump_with_a_damaged_value(tmp_path, content):
+    outcome, _ = kineto.read_text(tmp_path, content, "trace_rank_0")
+    assert outcome.detail.startswith("not laid out as a Flight Recorder dump")
+
+
+@pytest.mark.parametrize("value", [{}, [[]], " ", 10**30])
+def test_a_record_of_the_wrong_type_costs_only_its_line(tmp_path, value):
+    lines = [json.dumps(["steps", {"step": step}]) + "\n" for step in (1, value, 3)]
+    outcome, tables = kineto.read_text(tmp_path, HEADER + "".join(lines))
+    assert (outcome.status, outcome.detail) == ("partial", "1 unreadable line(s)")
+    assert tables.get("steps")["step"].to_list() == [1, 3]
+
+
+@pytest.mark.parametrize("old", ["1", '{"rank": 0}'])
+def test_records_with_a_damaged_header(tmp_path, old):
+    outcome, _ = kineto.read_text(tmp_path, HEADER.replace(old, "null"))
+    assert outcome.detail == "its first line is cut short or damaged"
+
+
+def test_nccl_tests_json_with_a_number_beyond_64_bits(tmp_path):
+    results = [{"size": 10**30, "count": 1, "type": "float", "in_place": {"time": 1}}] * 2
+    report = {"start_time": "noon", "args": [], "results": results}
+    outcome, _ = kineto.read_text(tmp_path, json.dumps(report))
+    assert outcome.detail.startswith("not valid nccl-tests JSON")
