@@ -5,7 +5,7 @@ workload:
   script: probes/train.py
   args: [--steps, 60]
 
-repeats: 1                    # with 3 or more, each slowdown gets an interval
+repeats: 1                    # with 2 or more, each slowdown gets an interval
 
 debug_configs:
   - name: plain

@@ -122,8 +122,9 @@ def config_files(named: Sequence[Path]) -> list[Path]:
 def make_plan(config: Config, results: Path, on_slurm: bool, user_env: Mapping[str, str]) -> Plan:
     folder = ResultsFolder(results / config.run_id)
     launches = expand(config, results, on_slurm)
+    cluster = config.slurm.model_dump() if on_slurm else None
     for launch in launches:
-        launch.receipt = freshness.receipt_name(folder, launch, on_slurm, config.retry_failed)
+        launch.receipt = freshness.receipt_name(folder, launch, cluster, config.retry_failed)
     return Plan(
         root=str(folder.root),
         invocation=uuid.uuid4().hex,
@@ -165,10 +166,16 @@ def _warnings(config: Config, pending: list[Launch], on_slurm: bool) -> Iterator
     for launch in pending:
         for warning in nccl_debug.warnings(launch.env):
             yield f"debug config {launch.debug_config}: {warning}"
-        if not on_slurm and "nsys" in launch.instruments and not freshness.has_nsys(launch):
+        if not on_slurm and _lacks_nsys(launch):
             yield launch.instruments["nsys"]["if_missing"]
     if pending and not on_slurm and max(config.launch.nodes, *config.sweep.launch.nodes, 1) > 1:
         yield "without --slurm every launch runs on this one node, whatever launch.nodes says"
+
+
+def _lacks_nsys(launch: Launch) -> bool:
+    """A set-up command may yet bring one."""
+    found = freshness.installed_programs(launch)
+    return "nsys" in launch.instruments and not launch.setup and "nsys" not in found
 
 
 def _refuse_what_cannot_run(pending: list[Launch]) -> None:
@@ -178,7 +185,7 @@ def _refuse_what_cannot_run(pending: list[Launch]) -> None:
                 "backend: nccl needs GPUs, and this machine has no GPU driver: "
                 "use --slurm, or set `backend: gloo` to run on the CPU"
             )
-        if "nsys" in launch.required and not launch.setup and not freshness.has_nsys(launch):
+        if "nsys" in launch.required and _lacks_nsys(launch):
             reason = launch.instruments["nsys"]["if_missing"]
             raise UsageError(f"debug config {launch.debug_config} requires nsys, but {reason}")
     if needing := [launch.debug_config for launch in pending if "ebpf" in launch.required]:

@@ -137,11 +137,20 @@ def _job_prefix(directory: Path) -> str:
 
 
 def _check_config_files(arguments: Sequence[str]) -> None:
-    """Snakemake reads them before the Snakefile does, and answers bad YAML with a traceback."""
+    """Snakemake reads them before the Snakefile does, and answers some with a traceback."""
     from ranktrace.config.yaml_text import read_yaml
 
-    if name := _value_of(arguments, "--configfile", "--configfiles"):
-        read_yaml(Path(name))
+    listing = False
+    for word in arguments:
+        flag, _, joined = word.partition("=")
+        if word.startswith("-"):
+            listing = flag in ("--configfile", "--configfiles")
+        if listing and (name := joined if word.startswith("-") else word):
+            if not read_yaml(Path(name)):
+                raise UsageError(f"{name} sets no key")
+            if b"\0" in Path(name).read_bytes():
+                raise UsageError(f"{name}: Snakemake cannot read UTF-16; save it as UTF-8")
+            listing = not word.startswith("-")
 
 
 def _value_of(arguments: Sequence[str], *flags: str) -> str | None:

@@ -6,6 +6,7 @@ import os
 import re
 import signal
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -47,6 +48,8 @@ if __name__ == "__main__":
     note("started", repr([sys.argv[1:], torch_came_first, has_ranktrace]))
     if behaviour == "handles_sigterm":
         signal.signal(signal.SIGTERM, lambda *_: note("handled"))
+    if os.environ.get("ENDLESS_THREAD"):
+        threading.Thread(target=time.sleep, args=[3600]).start()
     dist.init_process_group("gloo")
     weight = torch.ones(8, requires_grad=True)
     optimizer = torch.optim.SGD([weight], lr=0.1) if behaviour == "trains" else None

@@ -28,7 +28,7 @@ launch: {{timeout_s: 120}}
 nsys: {{path: /nowhere/nsys}}
 debug_configs:
   - {{name: elsewhere, env: {{BEHAVIOUR: finishes}}, launch: {{python: bare/bin/python}}, instruments: [stages, nsys]}}
-  - {{name: raises, env: {{BEHAVIOUR: raises}}}}
+  - {{name: raises, env: {{BEHAVIOUR: raises, ENDLESS_THREAD: 1}}}}
   - {{name: aborts, env: {{BEHAVIOUR: aborts}}}}
   - {{name: sleeps, env: {{BEHAVIOUR: sleeps}}, {DEADLINE}}}
   - {{name: holds_gil, env: {{BEHAVIOUR: holds_gil}}, {DEADLINE}}}
@@ -158,11 +158,11 @@ def test_a_failed_run_stays_failed_until_it_is_retried(project):
 
 
 @pytest.mark.parametrize(
-    ("behaviour", "limit"), [("trains", "steps: 5"), ("endless", "seconds: 1")]
+    ("behaviour", "limit", "thread"), [("trains", "steps: 5", "1"), ("endless", "seconds: 1", "")]
 )
-def test_stop_after_ends_an_endless_module_cleanly(project, behaviour, limit):
+def test_stop_after_ends_an_endless_module_cleanly(project, behaviour, limit, thread):
     config = f"workload: {{module: subject, stop_after: {{{limit}}}}}\ndebug_configs: [{{name: a}}]"
-    run_campaign(project, config, env={"BEHAVIOUR": behaviour})
+    run_campaign(project, config, env={"BEHAVIOUR": behaviour, "ENDLESS_THREAD": thread})
     tables = api.load(project / "results" / "default")
     assert list(tables["runs"].status) == ["stopped"]
     assert "stop" in triggers(tables, "a", 0) & triggers(tables, "a", 1)

@@ -137,6 +137,7 @@ def test_sections_merge_and_lists_replace(load):
             "debug_configs: [{name: a, env: {NCCL_DEBUG_FILE: x}}]",
             "ranktrace sets NCCL_DEBUG_FILE itself",
         ),
+        ("debug_configs: [{name: a, env: {NCCL_IB_HCA: mlx5_0,mlx5_1}}]", "put quotes around"),
         ("run_id: ../up", "becomes a folder's name"),
         ("probe: {sizes: [64Q]}", "'64Q' is not a size"),
         ("probe: {sizes: [1M, 1MiB]}", "listed twice"),

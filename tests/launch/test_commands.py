@@ -19,15 +19,16 @@ def project(tmp_path, monkeypatch):
 
 def test_nsys_on_a_gpu_and_on_a_cpu():
     launch = plan_of(
-        "debug_configs: [{name: n, instruments: [nsys]}]\nnsys: {args: [--cuda-graph-trace=node]}"
+        "debug_configs: [{name: n, instruments: [nsys]}]\nnsys: {args: [--cuda-graph-trace=graph]}"
     ).launches[0]
     built = commands.node_commands(launch, FOLDER, 0)
     common = "profile --sample=none --cpuctxsw=none --output=/r/100%%/nsys/node_0 --export=sqlite --wait=primary"
     assert shlex.join(built["nsys_profile"]["gpu"]) == (
-        f"{common} --trace=cuda,nvtx --capture-range=cudaProfilerApi --capture-range-end=stop --cuda-flush-interval=1000 --cuda-graph-trace=node"
+        f"{common} --trace=cuda,nvtx --capture-range=cudaProfilerApi --capture-range-end=stop --cuda-flush-interval=1000 --cuda-graph-trace=graph"
     )
     assert (
-        shlex.join(built["nsys_profile"]["cpu"]) == f"{common} --trace=nvtx --cuda-graph-trace=node"
+        shlex.join(built["nsys_profile"]["cpu"])
+        == f"{common} --trace=nvtx --cuda-graph-trace=graph"
     )
     assert built["nsys_stats"]["gpu"][1] == "--report=cuda_gpu_trace,nvtx_gpu_proj_trace"
     assert built["nsys_stats"]["cpu"][1] == "--report=nvtx_pushpop_trace"

@@ -37,7 +37,8 @@ def finish(plan, status="ok", lacked=()):
         receipt = Receipt(
             status=status,
             digest=launch.digest,
-            on_slurm=plan.on_slurm,
+            slurm=plan.config["slurm"] if plan.on_slurm else None,
+            programs=freshness.installed_programs(launch),
             driver=software.driver_version(),
             lacked=list(lacked),
             deadlines=(launch.timeout_s, launch.stall_s),
@@ -142,7 +143,6 @@ def test_installing_nsys_relaunches_the_run_that_lacked_it(monkeypatch):
     text = "debug_configs: [{name: n, instruments: [nsys]}]"
     monkeypatch.setenv("RANKTRACE_NSYS", "/nowhere/nsys")
     finish(plan_of(text), lacked=["nsys"])
-    assert not freshness.has_nsys(plan_of(text).launches[0])
     assert pending(text) == []
     monkeypatch.setenv("RANKTRACE_NSYS", sys.executable)
     assert pending(text) == ["n"]
@@ -155,6 +155,28 @@ def test_results_from_slurm_stand_on_the_login_node_but_not_the_other_way_round(
     assert pending(text, on_slurm=True) == ["a", "b"]
     finish(plan_of(text, on_slurm=True))
     assert pending(text) == []
+
+
+def test_other_hardware_relaunches_and_more_time_only_what_failed():
+    finish(plan_of(SCRIPT, on_slurm=True))
+    assert pending(SCRIPT + "slurm: {gpus_per_node: 2}", on_slurm=True) == ["a", "b"]
+    assert pending(SCRIPT + "slurm: {time_limit_min: 90}", on_slurm=True) == []
+    finish(plan_of(SCRIPT, on_slurm=True), "timeout")
+    assert pending(SCRIPT + "slurm: {time_limit_min: 90}", on_slurm=True) == ["a", "b"]
+
+
+def test_a_run_that_lacked_a_required_instrument_can_be_retried():
+    text = "debug_configs: [{name: a, required: [stages]}, {name: b, instruments: [stages]}]\n"
+    finish(plan_of(text), lacked=["stages"])
+    assert pending(text + "retry_failed: true") == ["a"]
+
+
+def test_another_nccl_on_a_debug_configs_own_path_relaunches_that_one():
+    text = "debug_configs: [{name: a}, {name: b, env: {LD_LIBRARY_PATH: lib}}]"
+    Path("lib").mkdir()
+    finish(plan_of(text))
+    Path("lib/libnccl.so.2").write_text("another build")
+    assert pending(text) == ["b"]
 
 
 def test_a_sweep_crosses_its_values_apart_from_the_exclusions():

@@ -27,11 +27,17 @@ class _TextLoader(yaml.SafeLoader):
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         node = super().compose_mapping_node(anchor)
         seen = set()
-        for key, _ in node.value:
+        for key, value in node.value:
             if isinstance(key, yaml.ScalarNode) and key.tag != _MERGE:
                 if key.value in seen:
                     raise yaml.MarkedYAMLError(
                         problem=f"the key {key.value!r} is given twice", problem_mark=key.start_mark
+                    )
+                if node.flow_style and value.value == "" and not value.style:
+                    raise yaml.MarkedYAMLError(
+                        problem=f"{key.value!r} has no value; inside {{ }}, put quotes around a "
+                        "value that holds a comma",
+                        problem_mark=key.start_mark,
                     )
                 seen.add(key.value)
         return node

@@ -19,6 +19,8 @@ _NSYS_PROFILE = {
         "--capture-range-end=stop",
         # A hung rank is killed in the end, and takes unflushed records with it.
         "--cuda-flush-interval=1000",
+        # Otherwise the kernels that a CUDA graph replays, NCCL's among them, get no rows.
+        "--cuda-graph-trace=node",
     ],
 }
 _NSYS_REPORTS = {"cpu": "nvtx_pushpop_trace", "gpu": "cuda_gpu_trace,nvtx_gpu_proj_trace"}
@@ -96,9 +98,15 @@ def node_commands(launch: Launch, folder: Path, node: int) -> dict[str, Any]:
         base = str(folder / "nsys" / f"node_{node}")
         # nsys expands % in the name of its output.
         output = [f"--output={base.replace('%', '%%')}", "--export=sqlite", "--wait=primary"]
-        common = ["profile", "--sample=none", "--cpuctxsw=none", *output]
+        common = ["--sample=none", "--cpuctxsw=none", *output]
+        theirs = launch.instruments["nsys"]["args"]
+        replaced = {word.partition("=")[0] for word in theirs}
         commands["nsys_profile"] = {
-            device: [*common, *flags, *launch.instruments["nsys"]["args"]]
+            device: [
+                "profile",
+                *(w for w in common + flags if w.partition("=")[0] not in replaced),
+                *theirs,
+            ]
             for device, flags in _NSYS_PROFILE.items()
         }
         commands["nsys_stats"] = {

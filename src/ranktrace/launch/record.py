@@ -69,14 +69,15 @@ def record_end(records: RecordFile, launch: Launch, spec: dict[str, Any], ending
     )
 
 
-def lacked_nsys(folder: Path) -> bool:
-    lines = (
-        line
-        for path in folder.glob("records/node_*.jsonl")
-        for line in path.read_text().splitlines()[1:]
-    )
-    rows = (row for table, row in map(json.loads, lines) if table == "instruments")
-    return any(row["instrument"] == "nsys" and row["status"] == "not_available" for row in rows)
+def lacked_instruments(folder: Path) -> list[str]:
+    latest = {}
+    for path in folder.glob("records/*.jsonl"):
+        with path.open("rb") as lines:
+            for line in lines:
+                if line.startswith(b'["instruments"') and line.endswith(b"]\n"):
+                    row = json.loads(line)[1]
+                    latest[row["instrument"], path] = row["status"]
+    return sorted({name for (name, _), was in latest.items() if was in ("not_available", "failed")})
 
 
 def planned_measurements(probe: dict[str, Any], world_size: int) -> Iterator[dict[str, Any]]:

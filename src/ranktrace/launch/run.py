@@ -22,6 +22,7 @@ from ranktrace.files import write_whole
 from ranktrace.launch import commands, processes, record, slurm
 from ranktrace.launch.agents import Agents
 from ranktrace.launch.supervise import Ending, Supervisor
+from ranktrace.plan.freshness import installed_programs
 from ranktrace.plan.model import Launch, Plan, Receipt
 from ranktrace.plan.software import driver_version
 from ranktrace.results_folder import ResultsFolder
@@ -179,9 +180,10 @@ def _write_receipt(plan: Plan, launch: Launch, ending: Ending) -> None:
     receipt = Receipt(
         status=ending.status,
         digest=launch.digest,
-        on_slurm=plan.on_slurm,
+        slurm=plan.config["slurm"] if plan.on_slurm else None,
         driver=driver_version(),
-        lacked=["nsys"] if record.lacked_nsys(plan.folder.capture(launch.run)) else [],
+        programs=installed_programs(launch),
+        lacked=record.lacked_instruments(plan.folder.capture(launch.run)),
         deadlines=(launch.timeout_s, launch.stall_s),
     )
     write_whole(plan.folder.receipts(launch.run) / launch.receipt, msgspec.json.encode(receipt))

@@ -111,13 +111,10 @@ class Supervisor:
             self._failed_at = now
 
     def _has_failed(self) -> bool:
-        ended_badly = {beat["ended"] for beat in self._beats.values()} - {
-            None,
-            "finished",
-            "stopped",
-        }
-        exit_codes = [node.get("exit_code") for node in self._control.all("node").values()]
-        return bool(ended_badly or any(exit_codes) or self._control.all("vanished"))
+        beats, nodes = self._beats.values(), self._control.all("node").values()
+        return any(beat["failed"] or beat["ended"] == "signal" for beat in beats) or any(
+            node.get("exit_code") for node in nodes
+        )
 
     def _raise_if_refused(self) -> None:
         nodes = self._control.all("node")
@@ -190,6 +187,8 @@ class Supervisor:
         return ending
 
     def _deadline(self, now: float) -> Ending:
+        if self._control.all("vanished"):
+            return self._failure()
         deadline = f"the deadline of {self._launch.timeout_s:g} s"
         if self._progress.is_hung(now):
             return Ending(

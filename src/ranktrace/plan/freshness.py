@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import shutil
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -14,32 +15,45 @@ from ranktrace.plan.model import SUCCESSES, Launch, Receipt
 from ranktrace.plan.software import driver_version
 from ranktrace.results_folder import ResultsFolder
 
+_HARDWARE = ("partition", "gpus_per_node", "cpus_per_node")
 
-def receipt_name(folder: ResultsFolder, launch: Launch, on_slurm: bool, retry_failed: bool) -> str:
+
+def receipt_name(
+    folder: ResultsFolder, launch: Launch, slurm: dict[str, Any] | None, retry_failed: bool
+) -> str:
     """The existing receipt if its launch stands, else a name that no file has yet."""
     paths = sorted(folder.receipts(launch.run).glob("[0-9]*.json"), key=_number)
     if not paths:
         return "1.json"
     receipt = msgspec.json.decode(paths[-1].read_bytes(), type=Receipt)
-    failed = receipt.status not in SUCCESSES
+    failed = receipt.status not in SUCCESSES or bool({*receipt.lacked} & {*launch.required})
+    # A launch that succeeded would have gone the same way with more time or memory.
+    other_limits = receipt.deadlines != (launch.timeout_s, launch.stall_s) or (
+        slurm is not None and slurm != receipt.slurm
+    )
     stale = (
         receipt.digest != launch.digest
         or not folder.capture(launch.run).is_dir()
-        # A launch that succeeded would have gone the same way with another deadline.
-        or (failed and (retry_failed or receipt.deadlines != (launch.timeout_s, launch.stall_s)))
-        or (on_slurm and not receipt.on_slurm)
-        # A login node's driver and programs say nothing about the compute nodes'.
-        or (not receipt.on_slurm and _machine_changed(receipt, launch))
+        or (failed and (retry_failed or other_limits))
+        or _machine_changed(receipt, launch, slurm)
     )
     return f"{_number(paths[-1]) + 1}.json" if stale else paths[-1].name
 
 
-def has_nsys(launch: Launch) -> bool:
-    return any(map(shutil.which, launch.instruments["nsys"]["candidates"]))
+def installed_programs(launch: Launch) -> list[str]:
+    """Those that the launch's instruments need, and that this machine has."""
+    nsys = launch.instruments.get("nsys", {}).get("candidates", [])
+    places = {"nsys": nsys, "bpftrace": ["bpftrace"] if "ebpf" in launch.instruments else []}
+    return [name for name, candidates in places.items() if any(map(shutil.which, candidates))]
 
 
-def _machine_changed(receipt: Receipt, launch: Launch) -> bool:
-    return receipt.driver != driver_version() or ("nsys" in receipt.lacked and has_nsys(launch))
+def _machine_changed(receipt: Receipt, launch: Launch, slurm: dict[str, Any] | None) -> bool:
+    if slurm is not None:
+        return receipt.slurm is None or any(slurm[key] != receipt.slurm[key] for key in _HARDWARE)
+    if receipt.slurm is not None:
+        return False  # A login node's driver and programs say nothing about the compute nodes'.
+    gained = receipt.lacked and {*installed_programs(launch)} - {*receipt.programs}
+    return receipt.driver != driver_version() or bool(gained)
 
 
 def _number(path: Path) -> int:

@@ -59,9 +59,10 @@ class Receipt(msgspec.Struct, kw_only=True):
 
     status: Status
     digest: str
-    on_slurm: bool
+    slurm: dict[str, Any] | None = None  # the config's section, if it ran there
     driver: str | None
-    lacked: list[str]  # instruments that were not available
+    programs: list[str] = []  # those of its instruments' programs that were installed
+    lacked: list[str]  # instruments that were not available, or failed
     deadlines: tuple[float, float]
 
 

@@ -14,6 +14,7 @@ from ranktrace.errors import UsageError
 from ranktrace.launch.commands import interpreter_command, interpreter_environment
 from ranktrace.plan.model import Launch
 
+_SEARCH_PATHS = ("LD_LIBRARY_PATH", "LD_PRELOAD", "PYTHONPATH")
 _DRIVER_FILES = ("/proc/driver/nvidia/version", "/sys/module/amdgpu/version")
 
 
@@ -27,8 +28,9 @@ def inspect(launch: Launch, on_slurm: bool) -> Installation:
     """Under Slurm the interpreter may exist only on the nodes, and is then taken on trust."""
     module = launch.program.module
     command = (*interpreter_command(launch), str(BOOTSTRAP), "installation", module or "")
+    search_paths = tuple((name, launch.env[name]) for name in _SEARCH_PATHS if name in launch.env)
     try:
-        answer = json.loads(_ask(command, launch.program.cwd))
+        answer = json.loads(_ask(command, launch.program.cwd, search_paths))
         if not answer["software"]:
             raise UsageError(f"launch.python: {launch.python or 'this Python'} has no torch")
         if module and not answer["module"]:
@@ -44,12 +46,13 @@ def inspect(launch: Launch, on_slurm: bool) -> Installation:
 
 
 @cache
-def _ask(command: tuple[str, ...], cwd: str) -> str:
+def _ask(command: tuple[str, ...], cwd: str, paths: tuple[tuple[str, str | None], ...]) -> str:
+    env = {**interpreter_environment(), **dict(paths)}
     try:
         done = subprocess.run(
             command,
             cwd=cwd,
-            env=interpreter_environment(),
+            env={name: value for name, value in env.items() if value is not None},
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,

@@ -5,8 +5,10 @@ from __future__ import annotations
 import os
 
 from .control import Control, wait_until
+from .dumps import has_pending_collective
 from .session import Session
 
+_DRAIN_PATIENCE_S = 5
 _PATIENCE_S = 30
 
 
@@ -28,7 +30,9 @@ def _when_cuda_starts(session: Session) -> None:
 
     def stop() -> None:
         control = Control(session.folder)
-        if "peer_failed" in control.requests():
+        if "peer_failed" in control.requests() or not wait_until(
+            lambda: not has_pending_collective(), _DRAIN_PATIENCE_S
+        ):
             return  # Synchronizing could block for good. nsys ends the range with the process.
         torch.cuda.synchronize()
         # The first rank to stop ends the range for every rank on its node.

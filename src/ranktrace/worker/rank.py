@@ -27,7 +27,7 @@ _INSTRUMENTS = ("stages", "cprofile", "torch_profiler", "nsys")
 _STOP_SIGNAL = STACK_SIGNAL + 1
 _COLLECTOR_PATIENCE_S = 180
 _PEER_PATIENCE_S = 3
-_STOP_PATIENCE_S = 10
+_STOP_PATIENCE_S = 15
 # NCCL's watchdog fills in a collective's duration, and it wakes every 100 ms.
 _RETIRE_PATIENCE_S = 0.5
 
@@ -106,6 +106,8 @@ class Rank:
         self._ending = ending
         self._record_exit(ending)
         self._watcher.dump("exception", stacks=False)
+        # Now, since a thread of the script can keep the exit handlers from ever running.
+        self._watcher.beat(failed=True)
         # Peers are dumped while they still wait for us: once we are gone they look healthy.
         with self._session.guard("worker"):
             if not {"peer_failed", "deadline"} & set(self._watcher.control.requests()):
@@ -152,24 +154,23 @@ class Rank:
     def _after_step(self, count: int) -> None:
         last = self._session.spec["stop_after_steps"]
         if last is not None and count >= last:
-            self._stopping = True
+            self._begin_stop()
             raise StopWorkload(0)
 
     def _stop_from_watcher(self) -> None:
-        self._stopping = True
+        self._begin_stop()
         signal.pthread_kill(threading.main_thread().ident or 0, _STOP_SIGNAL)
-        timer = threading.Timer(_STOP_PATIENCE_S, self._abandon_main_thread)
+
+    def _begin_stop(self) -> None:
+        """The script can block on its way out: in a collective, or on a thread that never ends."""
+        self._stopping = True
+        timer = threading.Timer(_STOP_PATIENCE_S, self._hard_exit, [0])
         timer.name, timer.daemon = "ranktrace-stop", True
         timer.start()
 
     def _unwind(self) -> None:
         if self._ending is None:
             raise StopWorkload(0)
-
-    def _abandon_main_thread(self) -> None:
-        """It blocks in a collective that its peers, stopped a moment earlier, will never join."""
-        if self._ending is None:
-            self._hard_exit(0)
 
     def _wait_for_collectors(self) -> None:
         if "ebpf" in self._session.spec["instruments"]:

@@ -66,6 +66,7 @@ class Window:
         self._steps = 0
         self._groups: dict[str, Any] = {}
         self._has_group = False
+        self._awaits_cuda = False
         self._deadline = 0.0
         self._heap_limit = 0
         self._postponements = 0
@@ -86,7 +87,12 @@ class Window:
         before_any_profiler(self._on_other_profiler)
         mute_forked_children(lambda: self._recording is not None)
         self._outcome = ("not_available", "torch was imported on a thread: import it at the top")
-        self._change(self._open_timed_window)
+        # Opening a window counts the GPUs, after which CUDA_VISIBLE_DEVICES can no longer be set.
+        self._awaits_cuda = os.environ.get("RANKTRACE_DEVICE") == "gpu"
+        if self._awaits_cuda:
+            self._outcome = ("not_available", "the script used no GPU: set `backend: gloo`")
+        else:
+            self._change(self._open_timed_window)
         threading.Thread(target=self._watch, name="ranktrace-trace-window", daemon=True).start()
 
     def on_group_ready(self) -> None:
@@ -118,7 +124,7 @@ class Window:
         self._end(*self._outcome)
 
     def _on_attention(self) -> None:
-        if self._recording is None or is_in_backward():
+        if (self._recording is None and not self._awaits_cuda) or is_in_backward():
             return
         if is_in_collective() and self._postponements < _MAX_POSTPONEMENTS:
             self._postponements += 1
@@ -155,12 +161,14 @@ class Window:
             self._is_changing = False
 
     def _open_timed_window(self) -> None:
+        self._awaits_cuda = False
         if not self._steps and threading.current_thread() is threading.main_thread():
             self._discard()
             self._start(self._prepare())
 
     def _take_step(self) -> None:
         self._steps += 1
+        self._awaits_cuda = False
         if self._steps == 1:
             self._discard()
         if self._steps < self._first_active:
@@ -182,7 +190,9 @@ class Window:
             self._prepare().begin_step(self._steps)
 
     def _attend(self) -> None:
-        if self._stop_reason or self._is_due():
+        if self._awaits_cuda:
+            self._open_timed_window()
+        elif self._stop_reason or self._is_due():
             self._close(self._stop_reason)
         elif self._misses_cuda():
             self._open_timed_window()
@@ -198,6 +208,8 @@ class Window:
                         self._stop_reason = _MEMORY_LIMIT
                     if self._stop_reason or self._is_due() or self._misses_cuda():
                         self._attention.request()
+                elif self._awaits_cuda and started_cuda() is not None:
+                    self._attention.request()
                 time.sleep(_POLL_S)
 
     def _ask_to_save(self, reason: str) -> bool:

@@ -41,6 +41,7 @@ class Watcher:
             "blocked": False,
             "backends": [],
             "answered": 0,
+            "failed": False,
             "ended": None,
         }
         self._posted: object = None
