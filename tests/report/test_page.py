@@ -98,6 +98,22 @@ def test_a_picture_that_fails_loses_nothing_else(tmp_path, monkeypatch, capsys):
     assert "`Broken` in report.html could not be drawn" in capsys.readouterr().err
 
 
+def test_pictures_give_way_before_the_page_grows_too_large(tmp_path, monkeypatch):
+    def crowded(published):
+        for count in (3000, 3000, 3001, 5, 3000):
+            canvas = Canvas(f"{count} marks")
+            for _ in range(count):
+                canvas.rect(0, 0, 1, 1, "none", tip="word " * 60)
+            yield Figure(canvas.finish(10))
+
+    monkeypatch.setattr(report, "SECTIONS", (("crowded", "Crowded", crowded),))
+    public = publish_runs(tmp_path, [run_of(tmp_path)])
+    page = page_of(public)
+    assert len(page.all("svg")) == 4
+    assert "“3001 marks” is left out" in page.text
+    assert (public / "report.html").stat().st_size < 4_000_000
+
+
 def plot_with(label="", **more):
     canvas = Canvas("A plot")
     canvas.text(0, 0, label, room=40, **more)

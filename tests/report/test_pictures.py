@@ -179,9 +179,11 @@ def test_a_ranking_names_a_winner_only_beyond_the_noise(tmp_path, verdict, words
     second = {"position": 2, "settings": "A=2", "behind_pct": 30.0, "verdict": "slower"}
     rows = [row | {"position": 1, "settings": "A=1", "verdict": verdict}, row | second]
     rows[1] |= {"behind_low_pct": 10.0, "behind_high_pct": 50.0}
+    rows.append(row | {"contest": 1, "position": 1, "settings": "B=7", "verdict": "alone"})
     section = page_of(publish_runs(tmp_path, [], ranking=rows)).one(id="ranking")
     assert list(drawn_intervals(section.one("svg")).values()) == [[0], [30, 10, 50]]
     assert words in section.one("figcaption").text
+    assert "step time B=7 100" in section.one("table").text
 
 
 def test_a_cost_stands_out_only_beyond_the_noise(tmp_path):

@@ -41,6 +41,8 @@ SECTIONS: tuple[tuple[str, str, Section], ...] = (
 )
 # The lab's jobs fail on purpose: what counts is whether they were diagnosed.
 _LAB_SECTIONS = (("scorecard", "Scorecard", lab.scorecard), SECTIONS[-1])
+# With the text, this keeps the page under 5 MB even where every section is at its largest.
+_MOST_FIGURE_CHARACTERS = 3_500_000
 
 
 def write_report(published: Published) -> None:
@@ -56,8 +58,24 @@ def write_report(published: Published) -> None:
             path.parent.mkdir(exist_ok=True)
             path.write_text(block.drawing.as_file(), encoding="utf-8")
             published.plots[block.file] = f"{block.drawing.title}. {block.takeaway}"
+    _shed_figures(parts)
     page = render_page(published, parts, with_findings=not is_lab)
     (published.folder / "report.html").write_text(page, encoding="utf-8")
+
+
+def _shed_figures(parts: list[Part]) -> None:
+    """The largest go first, but never the first picture of a section."""
+    figures = [
+        (len(block.drawing.markup), block.drawing.title, part.blocks, at)
+        for part in parts
+        for at, block in enumerate(part.blocks)
+        if isinstance(block, Figure)
+    ]
+    excess = sum(size for size, *_ in figures) - _MOST_FIGURE_CHARACTERS
+    for size, title, blocks, at in sorted(figures, key=lambda figure: -figure[0]):
+        if excess > 0 and at > 0:
+            blocks[at] = Note(f"“{title}” is left out, to keep this page small.")
+            excess -= size
 
 
 def _build(published: Published, heading: str, section: Section) -> list[Block]:

@@ -122,6 +122,13 @@ def ranking(published: Published) -> Iterator[Block]:
             f"{_MOST_CONTESTS} of {len(parts):,} rankings, those with a winner first. "
             f"`{file_of(published, 'ranking')}` has them all."
         )
+    # The section on bandwidth has the times of calls.
+    alone = rows.filter(pl.col("verdict") == "alone", pl.col("op").is_null()).to_dicts()
+    if alone:
+        cells = [[subject(row), config_of(row), row["time_us"], row["launches"]] for row in alone]
+        title = "Not ranked: no other variant finished the same work"
+        header = ["Timed", "Variant", "Time (µs)", "Launches"]
+        yield grid(header, cells, title=title, file=file_of(published, "ranking"))
 
 
 def _place(row: Row) -> Estimate:

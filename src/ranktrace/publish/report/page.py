@@ -25,7 +25,7 @@ _MOST_VALUES = 3
 class Part:
     anchor: str
     heading: str
-    blocks: Sequence[Block]
+    blocks: list[Block]
 
 
 def render_page(published: Published, parts: Sequence[Part], *, with_findings: bool) -> str:
