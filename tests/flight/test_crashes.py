@@ -82,3 +82,44 @@ def test_a_rank_blocked_in_a_gloo_receive_is_not_the_culprit(tmp_path):
         {"rank": 1, "is_main": True, "depth": 0, "function": "recv", "filename": C10D, "peer": 2}
     ]
     assert verdicts(analyse(tmp_path, folder, stacks=stack)) == [("hang", [2])]
+
+
+OUT_OF_MEMORY = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate {} GiB"
+NO_CONNECTION = "DistBackendError: NCCL error: socketStartConnect: Connect to a<1> failed : x"
+LOADER_ENDED = "RuntimeError: DataLoader worker (pid 77) is killed by signal: Terminated."
+PEER_GPU = "CUDA error: Invalid access of peer GPU memory over nvlink or a hardware error"
+NO_UNIQUE_ID = (
+    "DistBackendError: [{}] is setting up NCCL communicator and retrieving ncclUniqueId from [0] "
+    "via c10d key-value store by key '0', but store->get('0') got error: wait timeout after 9ms"
+)
+NOT_PASSED = "RuntimeError: [Rank 0]: Ranks 2, 3 failed to pass monitoredBarrier in 900 ms"
+REACHED = "RuntimeError: Rank 1 successfully reached monitoredBarrier, but received errors"
+MODELS = "RuntimeError: DDP expects same model across all ranks, but Rank {} has {} params, while"
+
+
+@pytest.mark.parametrize(
+    ("raised", "want"),
+    [
+        ({0: NO_CONNECTION, 2: OUT_OF_MEMORY.format(1)}, [("crash", [2])]),
+        ({0: LOADER_ENDED, 1: "ValueError: bad batch"}, [("crash", [1])]),
+        ({0: LOADER_ENDED, 1: LOADER_ENDED}, []),
+        ({0: PEER_GPU, 1: "CUDA error: uncorrectable ECC error"}, [("crash", [1])]),
+        ({0: PEER_GPU}, [("crash", [0])]),
+        ({0: OUT_OF_MEMORY.format(1), 1: OUT_OF_MEMORY.format(2)}, [("crash", [0, 1])]),
+        ({1: "OSError: disk full", 0: "OSError: no file"}, [("crash", [1]), ("crash", [0])]),
+        ({1: NO_UNIQUE_ID.format(1), 2: NO_UNIQUE_ID.format(2)}, [("hang", [0])]),
+        ({5: NO_UNIQUE_ID.format(1)}, [("hang", [])]),
+        ({0: NOT_PASSED, 1: REACHED}, [("hang", [2, 3])]),
+        ({r: MODELS.format(r, 9 if r == 1 else 12) for r in range(3)}, [("mismatch", [1])]),
+    ],
+)
+def test_exceptions_that_another_rank_caused(tmp_path, raised, want):
+    exits = [ended(rank, 0, text) for rank, text in raised.items()]
+    assert verdicts(analyse(tmp_path, exits=exits)) == want
+
+
+def test_a_rank_that_raised_is_not_also_said_to_hang(tmp_path):
+    timeout = {"kind": "timeout", "seq": 9, "op": "all_reduce", "group": "0"}
+    events = [timeout | {"rank": rank, "group_rank": rank} for rank in (0, 2)]
+    exits = [ended(1, 0, OUT_OF_MEMORY.format(1))]
+    assert verdicts(analyse(tmp_path, exits=exits, watchdog_events=events)) == [("crash", [1])]

@@ -158,6 +158,7 @@ def timeouts(ranks, **fields):
     [
         (timeouts([0, 1, 3]), ("hang", [2])),
         (timeouts([0, 1, 2]), ("hang", [])),
+        (timeouts(range(4, 16)), ("hang", [])),
         (timeouts([5]), ("hang", [])),
         (timeouts([0, 1, 3]) + timeouts([2], numel_in=4), ("mismatch", [2])),
         (timeouts([0]) + timeouts([1], kind="desync", state="missing"), ("hang", [1])),

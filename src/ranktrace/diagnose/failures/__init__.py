@@ -12,6 +12,7 @@ from ranktrace.diagnose.failures.endings import Fate
 from ranktrace.diagnose.failures.hang import find_hangs
 from ranktrace.diagnose.failures.job import Job
 from ranktrace.diagnose.failures.mismatch import find_mismatches
+from ranktrace.diagnose.failures.named import find_named_absence, find_unlike_models
 from ranktrace.findings import Finding
 from ranktrace.store import Tables
 
@@ -24,12 +25,12 @@ def find_failures(tables: Tables) -> list[Finding]:
         return mismatches
     if mismatches:
         return mismatches + find_crashes(job, after_mismatch=True)
-    if refused := find_refused_call(job):
+    if refused := find_unlike_models(job) or find_refused_call(job):
         return [refused]
     gave_up = job.status == "hang" or job.ranks_with(Fate.TIMED_OUT)
     if crashes := find_crashes(job):
         # Where peers waited until they timed out, the job hung as well, and perhaps first.
-        dead = set(job.ranks_with(Fate.FAILED))
+        dead = {rank for rank in job.ranks_with(Fate.FAILED) if not job.endings[rank].raised}
         hangs = find_hangs(job) if job.watchdog.fired else []
         return [hang for hang in hangs if dead.intersection(hang.ranks)] + crashes
     if not gave_up and (deserters := find_deserters(job)):
@@ -37,4 +38,7 @@ def find_failures(tables: Tables) -> list[Finding]:
     crashed = job.status == "crash" or job.ranks_with(Fate.LOST_PEER)
     if crashed and not gave_up and not job.watchdog.fired:
         return [undecided_crash(job)]
-    return find_hangs(job)
+    hangs = find_hangs(job)
+    if not any(hang.ranks for hang in hangs) and (named := find_named_absence(job)):
+        return [named]
+    return hangs

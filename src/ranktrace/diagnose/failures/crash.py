@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 
 from ranktrace.diagnose.failures.calls import broke_routine
@@ -22,6 +23,7 @@ from ranktrace.findings import Confidence, Finding
 from ranktrace.ops import POINT_TO_POINT
 
 _LONGEST_MESSAGE = 240
+_WORDS_ALIKE = 7
 _MOST_FINDINGS = 4
 _ROUTINES_COMPARED = 8
 _READ_ITS_OUTPUT = (
@@ -44,9 +46,18 @@ def find_crashes(job: Job, *, after_mismatch: bool = False) -> list[Finding]:
     if after_mismatch:
         # Garbled data makes innocent ranks abort or raise; it does not get them killed.
         failed = [e for e in failed if e.row["signal"] == "SIGKILL" or e.row["how"] == "lost"]
-    for ending in sorted(failed, key=lambda ending: ending.time_ns or 0):
-        kinds[_how(ending).partition(":")[0]].append(ending)
+    for ending in sorted(failed, key=lambda ending: (ending.time_ns or 0, ending.place)):
+        kinds[_kind(ending)].append(ending)
     return [_crash(job, endings) for endings in list(kinds.values())[:_MOST_FINDINGS]]
+
+
+def _kind(ending: Ending) -> str:
+    """One error reads alike on all ranks, apart from numbers and quoted names."""
+    if not ending.row["exception"]:
+        return _how(ending)
+    return " ".join(
+        re.sub(r"""'[^']*'|"[^"]*"|\S*[\d/]\S*""", "", _how(ending)).split()[:_WORDS_ALIKE]
+    )
 
 
 def _how(ending: Ending) -> str:

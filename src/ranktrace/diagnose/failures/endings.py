@@ -15,11 +15,13 @@ from ranktrace.store import Tables
 
 _SHOWN = ("rank", "how", "exit_code", "signal", "exception", "source")
 _COMMUNICATION = re.compile(r"gloo|nccl|Dist\w*Error|ProcessGroup|TCPStore|c10d|barrier", re.I)
-_TIMED_OUT = re.compile(r"timed out|timeout", re.I)
+_PYTHON_EXCEPTION = re.compile(r"[A-Za-z_][\w.]*(?:: |$)")
+_TIMED_OUT = re.compile(r"timed? ?out|(?:to pass|reached) monitoredBarrier", re.I)
 _PEER_LOST = re.compile(
     r"(?:closed|reset) by (?:remote )?peer|broken pipe|(?:read|write|writev) error|pair closure"
     r"|connection (?:refused|was likely closed|closed)|socket closed|failed to recv"
-    r"|remote process exit|ncclRemoteError|communicator was aborted",
+    r"|remote process exit|ncclRemoteError|communicator was aborted"
+    r"|connect to \S+ failed|connection abort|socket (?:recv|send) failed|Got completion",
     re.I,
 )
 _DISAGREED = re.compile(
@@ -27,6 +29,12 @@ _DISAGREED = re.compile(
     r"|DDP expects same model|appears not to match (?:sizes|strides)"
 )
 _GPU_FAULT = re.compile(r"(?:CUDA|HIP) error|ECC error|out of memory")
+# What a rank sees when another's GPU fails, and also when its own link does.
+_PEER_GPU = re.compile(r"Invalid access of peer GPU memory")
+# A signal sent to a rank's process group reaches its data loaders too.
+_INTERRUPTED = re.compile(
+    r"^KeyboardInterrupt|DataLoader worker .{0,30} by signal: (?:Terminated|Interrupt|Hangup)"
+)
 _ASKED_TO_END = ("SIGTERM", "SIGINT", "SIGHUP")
 _ENDED_BY_LAUNCHER = ("hang", "timeout", "stopped")
 # Exits are noticed by polling, and a dead rank's peers can raise first.
@@ -48,6 +56,14 @@ class Ending:
     fate: Fate
     time_ns: int | None
     row: dict[str, Any]
+    place: int  # torchrun's root cause is listed first, then exceptions as they were printed
+
+    @property
+    def raised(self) -> bool:
+        """Whether the program itself raised, and not for having been stuck."""
+        text = self.row["exception"] or ""
+        stuck = _COMMUNICATION.search(text) or _TIMED_OUT.search(text)
+        return bool(_PYTHON_EXCEPTION.match(text)) and not stuck
 
     @property
     def evidence(self) -> Evidence:
@@ -59,12 +75,14 @@ def read_endings(
 ) -> dict[int, Ending]:
     """`warned` are ranks that lived to dump for a stall, a signal or another rank's failure."""
     rows = defaultdict(list)
-    for row in tables.get("exits").drop_nulls("rank").iter_rows(named=True):
+    for row in tables.get("exits").drop_nulls("rank").with_row_index("place").iter_rows(named=True):
         rows[row["rank"]].append(row)
     endings = {rank: _ending(found) for rank, found in sorted(rows.items())}
     troubled = [e for e in endings.values() if e.fate not in (Fate.FINISHED, Fate.ENDED)]
     causes = [e for e in troubled if e.fate is not Fate.LOST_PEER and not _wordless(e)]
     first_ns = min((e.time_ns for e in troubled if e.time_ns), default=None)
+    gpu_errors = [e.row["exception"] for e in causes if _GPU_FAULT.search(e.row["exception"] or "")]
+    own_gpu_failed = not all(map(_PEER_GPU.search, gpu_errors))
     waited = {call.rank for call in watchdog.calls}
     for rank, ending in endings.items():
         if ending.fate is not Fate.FAILED:
@@ -73,6 +91,8 @@ def read_endings(
             # After a timeout the program can run on with an unfinished result, and trip over it.
             if rank in waited and not _GPU_FAULT.search(text):
                 endings[rank] = replace(ending, fate=Fate.TIMED_OUT)
+            elif own_gpu_failed and _PEER_GPU.search(text):
+                endings[rank] = replace(ending, fate=Fate.LOST_PEER)
         elif _wordless(ending):
             if first_ns and ending.time_ns:
                 late = ending.time_ns > first_ns + _SAME_MOMENT_NS
@@ -110,7 +130,7 @@ def _ending(rows: list[dict[str, Any]]) -> Ending:
         ),
     )
     time_ns = min((other["time_ns"] for other in rows if other["time_ns"]), default=None)
-    return Ending(row["rank"], _fate(row), time_ns, row)
+    return Ending(row["rank"], _fate(row), time_ns, row, rows[0]["place"])
 
 
 def _fate(row: dict[str, Any]) -> Fate:
@@ -126,7 +146,7 @@ def _fate(row: dict[str, Any]) -> Fate:
         return Fate.FINISHED
     killed_by_us = row["source"] == "launcher" and row["how"] == "signal"
     asked = killed_by_us or row["signal"] in _ASKED_TO_END or row["exit_code"] in (130, 143)
-    if asked or row["how"] == "stopped" or text.startswith("KeyboardInterrupt"):
+    if asked or row["how"] == "stopped" or _INTERRUPTED.search(text):
         return Fate.ENDED
     return Fate.FAILED
 

@@ -235,6 +235,9 @@ def _silent(graph: WaitGraph) -> list[_Roots]:
     most = max(1, len(job.ranks) // 4) if job.watchdog.calls and not job.dumps else 1
     if not 0 < len(ranks) <= most:
         return []
+    # Neighbours that are all silent are as likely a host whose log was not given.
+    if len(ranks) > 1 and all({rank - 1, rank + 1}.intersection(ranks) for rank in ranks):
+        return []
     wait = _first_needing(graph, ranks)
     missing = "no whole dump" if job.dumps else "no report"
     statement = (
