@@ -263,3 +263,31 @@ def test_a_real_torn_log_gives_its_whole_lines_and_their_decisions(tmp_path, cor
     assert set(rows["algorithm"].drop_nulls()) == set(
         evidence.filter(kind="tuning")["algorithm"].drop_nulls()
     )
+
+
+def test_a_coalesced_call_with_a_line_per_tensor_keeps_the_log_in_step(tmp_path):
+    step = [(["0"], "all_reduce", 4096), (["0"], "all_gather", 8192), (["0"], "broadcast", 64)]
+    calls = join.run_job(step=step)
+    recorder = join.flight_recorder(calls)
+    for entry in recorder["flight_recorder_summary"]:
+        if entry["op"] == "all_gather":
+            entry["profiling_name"] = "nccl:allgather_into_tensor_coalesced"
+            entry["input_sizes"] = "[[256], [256]]"
+    half = {"all_gather": lambda call: [replace(call, bytes=4096)] * 2}
+    logged = [part for call in calls for part in half.get(call.op, lambda call: [call])(call)]
+
+    tables = join.joined(tmp_path, JOB, recorder, join.nccl_log(logged))
+
+    rows = tables.get("collectives").filter(pl.col("seq").is_not_null())
+    assert count_by(rows, "sources") == {"flight_recorder+nccl_log": len(calls)}
+    assert rows.filter(op="all_gather")["bytes"].unique().to_list() == [8192]
+    assert join.checks(tables)["sources_agree"][0] == "pass"
+
+
+def test_kernels_that_name_no_group_are_not_matched_in_a_job_with_subgroups(tmp_path):
+    calls = join.run_job(step=join.ONE_SIZE)
+    kernels = join.trace(calls, source="nsys", tells=())
+    whole = JOB | {"process_groups": JOB["process_groups"][:1]}
+
+    assert join.joined(tmp_path / "a", whole, kernels).get("collectives")["call"].null_count() == 0
+    assert join.joined(tmp_path / "b", JOB, kernels).get("collectives")["call"].is_null().all()

@@ -28,7 +28,7 @@ def build_collectives(tables: Tables, out: TableWriter, others: Sequence[Path] =
     with TemporaryDirectory(dir=out.folder, prefix=".joining") as scratch:
         parts = _spilled(_placed(sources.joined(agreement), tables, world), Path(scratch))
         if parts:
-            keys = keys_by_order(pl.concat(parts))
+            keys = keys_by_order(pl.concat(parts), _has_subgroups(tables, world))
             parts = [_with_keys(part, keys) for part in parts]
             rows = pl.concat(parts)
             clocks = estimate_clocks(rows, tables.get("clock_probes"))
@@ -43,6 +43,11 @@ def build_collectives(tables: Tables, out: TableWriter, others: Sequence[Path] =
 
 
 _COLUMNS = tuple(TABLES["collectives"].columns)
+
+
+def _has_subgroups(tables: Tables, world: int | None) -> bool:
+    sizes = {*job.groups(tables)["nranks"], *tables.get("communicators")["nranks"].drop_nulls()}
+    return any(1 < size < (world or max(sizes)) for size in sizes)
 
 
 def _placed(

@@ -58,7 +58,7 @@ class _Stream:
         )
 
 
-def keys_by_order(rows: pl.LazyFrame) -> pl.DataFrame:
+def keys_by_order(rows: pl.LazyFrame, subgroups: bool) -> pl.DataFrame:
     """`key` and `lane` by `id`, for timed rows that have none yet."""
     timed = (
         rows.filter(pl.col("key").is_null(), pl.col("duration_ns").is_not_null())
@@ -76,6 +76,9 @@ def keys_by_order(rows: pl.LazyFrame) -> pl.DataFrame:
     collectives = timed.filter(~paired, pl.col("start_ns").is_not_null()).with_columns(
         lane=hashed("group", "gloo", batch.alias("batch"))
     )
+    if subgroups:
+        # Sibling groups run alike calls at one time, and would pass for one call of all ranks.
+        collectives = collectives.drop_nulls("group")
     keys += [_match_cohort(cohort) for cohort in collectives.partition_by("lane")]
     return pl.concat(keys)
 

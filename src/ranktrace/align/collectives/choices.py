@@ -21,6 +21,7 @@ from ranktrace.align.collectives.rows import (
     TRANSPORT_BORROWED,
     batches,
     hashed,
+    looked_up,
 )
 from ranktrace.align.topology import build_topology
 from ranktrace.store import Tables, TableWriter
@@ -150,7 +151,7 @@ class Choices:
         )
         marks = {1: MARK[ALGORITHM_BY_SIZE], 3: MARK[ALGORITHM_BORROWED]}
         marks |= {tier + 1: mark for tier, mark in marks.items()}
-        return rows.join(chosen, on="case", how="left", maintain_order="left").with_columns(
+        return looked_up(rows, chosen, "case").with_columns(
             marks=pl.col("marks")
             | pl.col("tier").replace_strict(marks, default=0, return_dtype=pl.Int64)
         )

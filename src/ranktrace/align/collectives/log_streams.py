@@ -64,6 +64,8 @@ def _streams(rows: pl.DataFrame, signed: Signatures, by: str) -> dict[int, list[
         "process", pl.when(~IS_P2P).then(by), IS_P2P.alias(_P2P), maintain_order=True
     ).agg("row", "seq", pl.col("nranks").max(), pl.col("from_start").fill_null(False).all())
     streams = defaultdict(list)
+    lines_of = np.ones(len(signed), np.int64)
+    lines_of[rows["row"].to_numpy()] = rows["tensors"].fill_null(1).to_numpy()
     facts = grouped.select("process", _P2P, "nranks", "from_start").rows()
     for (process, is_p2p, nranks, from_start), members, seqs in zip(
         facts, grouped["row"], grouped["seq"], strict=True
@@ -72,12 +74,23 @@ def _streams(rows: pl.DataFrame, signed: Signatures, by: str) -> dict[int, list[
         first = 0 if from_start else None
         if seqs.null_count() < len(seqs):
             numbers, first = _laid_out(numbers[seqs.is_not_null().to_numpy()], seqs.drop_nulls())
+        lines = np.where(numbers == _NO_ROW, 1, lines_of[numbers])
+        if (lines > 1).any():
+            # Sequence numbers then do not tell how many lines came before.
+            numbers, first = _with_holes(numbers, lines), None if first else first
         holes = (numbers == _NO_ROW)[:, None]
         stream_signatures = np.where(holes, UNKNOWN, signed[numbers])
         streams[process].append(
             _Stream(numbers, stream_signatures, None if is_p2p else nranks, is_p2p, first)
         )
     return streams
+
+
+def _with_holes(rows: Indices, lines: Indices) -> Indices:
+    """A call stands at the first of its lines."""
+    spread = np.full(lines.sum(), _NO_ROW)
+    spread[np.cumsum(lines) - lines] = rows
+    return spread
 
 
 def _laid_out(rows: Indices, seqs: pl.Series) -> tuple[Indices, int]:

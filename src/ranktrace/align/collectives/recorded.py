@@ -7,6 +7,8 @@ import polars as pl
 from ranktrace.align.collectives.rows import ITEM_BYTES, Timing, as_rows
 from ranktrace.store import Tables
 
+_MOST_TENSORS = 10_000
+
 
 def probe_rows(tables: Tables) -> pl.LazyFrame:
     on_host = pl.col("timer") == "host"
@@ -80,6 +82,9 @@ def flight_entries(tables: Tables) -> pl.LazyFrame:
     return tables.scan("flight_recorder_summary").select(
         *("rank", "file", "process_group", "collective_seq_id", "profiling_name", "op", "dtype"),
         *("numel_in", "numel_out", "is_p2p", "peer", "created_ns", "duration_ms"),
+        tensors=pl.when(pl.col("profiling_name").str.ends_with("_coalesced")).then(
+            (pl.col("input_sizes").str.count_matches("[", literal=True) - 1).clip(1, _MOST_TENSORS)
+        ),
     )
 
 

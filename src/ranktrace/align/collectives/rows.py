@@ -23,6 +23,7 @@ SCHEMA = pl.Schema(
         "dtype": pl.String,
         "bytes": pl.Int64,
         "elements": pl.Int64,  # only where all sources count alike
+        "tensors": pl.Int16,  # of a coalesced call, which NCCL logs as one line for each
         "nranks": pl.Int64,
         "peer": pl.Int64,
         "range": pl.String,
@@ -145,6 +146,12 @@ def hashed(*columns: str | pl.Expr) -> pl.Expr:
     parts = [pl.col(column) if isinstance(column, str) else column for column in columns]
     mixed = reduce(lambda so_far, part: (so_far ^ part.hash()).hash(), parts, pl.lit(1, pl.UInt64))
     return mixed.reinterpret(signed=True)
+
+
+def looked_up(rows: pl.DataFrame, table: pl.DataFrame, key: str) -> pl.DataFrame:
+    """A left join with a table that has each key once, without copying the rows' other columns."""
+    found = rows.select(key).join(table, on=key, how="left", maintain_order="left")
+    return rows.hstack(found.drop(key))
 
 
 def batches(rows: pl.LazyFrame) -> Iterator[pl.DataFrame]:

@@ -9,6 +9,7 @@ from ranktrace.align.collectives.rows import (
     RANKS_BY_ORDER,
     RANKS_BY_SEQUENCE,
     SIZE_UNKNOWN,
+    looked_up,
     mark_where,
 )
 from ranktrace.limits import MAX_RANKS
@@ -23,9 +24,13 @@ class Waits:
     """Built from all rows, then applied to one part of them at a time."""
 
     def __init__(self, rows: pl.LazyFrame, clocks: pl.DataFrame, world: int | None) -> None:
-        self._clocks = clocks.select("clock", "offset_ns", "uncertainty_ns", "island").lazy()
+        self._clocks = clocks.select("clock", "offset_ns", "uncertainty_ns", "island")
         self._world = world
-        keyed = self._corrected(rows.filter(pl.col("key").is_not_null()))
+        keyed = _corrected(
+            rows.filter(pl.col("key").is_not_null()).join(
+                self._clocks.lazy(), on="clock", how="left", maintain_order="left"
+            )
+        )
         self._calls = _judge(_gather(keyed), world).sort("key")
         left_early = self._calls.filter("by_start", pl.col("last_start") > pl.col("first_end"))
         self._arrivals = (
@@ -36,15 +41,6 @@ class Waits:
             .collect(engine="streaming")
         )
 
-    def _corrected(self, rows: pl.LazyFrame) -> pl.LazyFrame:
-        offset = pl.col("offset_ns").fill_null(0)
-        # A row timed by a capture without an origin can have its enqueue time from elsewhere.
-        same_clock = ~pl.col("relative").fill_null(False) | pl.col("earliest_ns").is_null()
-        return rows.join(self._clocks, on="clock", how="left", maintain_order="left").with_columns(
-            start_ns=_START - offset,
-            enqueued_ns=pl.col("enqueued_ns") - pl.when(same_clock).then(offset).otherwise(0),
-        )
-
     def _calls_of(self, keys: pl.Series) -> pl.DataFrame:
         """A join would index all calls anew for each part."""
         distinct = keys.drop_nulls().unique().sort()
@@ -52,9 +48,8 @@ class Waits:
         return self._calls[places.filter(places < self._calls.height)]
 
     def apply(self, part: pl.DataFrame) -> pl.DataFrame:
-        rows = self._corrected(part.lazy()).join(
-            self._calls_of(part["key"]).lazy(), on="key", how="left", maintain_order="left"
-        )
+        part = looked_up(part, self._clocks, "clock")
+        rows = _corrected(looked_up(part, self._calls_of(part["key"]), "key").lazy())
         awaited = pl.col("last_start")
         if self._arrivals.height:
             # A rank that left before the last one came waited only for those that came in time.
@@ -95,6 +90,16 @@ class Waits:
             )
             .collect()
         )
+
+
+def _corrected(rows: pl.LazyFrame) -> pl.LazyFrame:
+    offset = pl.col("offset_ns").fill_null(0)
+    # A row timed by a capture without an origin can have its enqueue time from elsewhere.
+    same_clock = ~pl.col("relative").fill_null(False) | pl.col("earliest_ns").is_null()
+    return rows.with_columns(
+        start_ns=_START - offset,
+        enqueued_ns=pl.col("enqueued_ns") - pl.when(same_clock).then(offset).otherwise(0),
+    )
 
 
 def _gather(rows: pl.LazyFrame) -> pl.DataFrame:
