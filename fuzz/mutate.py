@@ -1,6 +1,6 @@
 """Damage for a job's files. Much of it keeps the syntax, so that it reaches the later stages."""
 
-# ruff: noqa: ANN
+# ruff: noqa: ANN001, ANN201, ANN202
 
 import gzip
 import json

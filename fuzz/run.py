@@ -4,7 +4,7 @@ A case follows from its number (and from whether the corpus is there), so `--fir
 repeats it. The files of a faulty case are kept, for `ranktrace analyze` or for a test.
 """
 
-# ruff: noqa: ANN
+# ruff: noqa: ANN001, ANN201, ANN202
 
 import argparse
 import contextlib
@@ -83,7 +83,7 @@ def _write_case(folder, number, made_up, real):
 class _Worker:
     """Cases run in a process of their own, which is replaced when one kills or bloats it."""
 
-    def __init__(self):
+    def __init__(self) -> None:
         self._start()
 
     def _start(self):

@@ -1,6 +1,6 @@
 """Small made-up jobs in every input format. A job maps file names to their content."""
 
-# ruff: noqa: ANN
+# ruff: noqa: ANN001, ANN201, ANN202
 
 import json
 import pickle

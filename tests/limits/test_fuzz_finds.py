@@ -35,6 +35,11 @@ def test_a_record_of_the_wrong_type_costs_only_its_line(tmp_path, value):
     assert tables.get("steps")["step"].to_list() == [1, 3]
 
 
+def test_records_cannot_give_a_verdict(tmp_path):
+    outcome, tables = kineto.read_text(tmp_path, HEADER + '["scorecard", {"cause": null}]')
+    assert (outcome.status, tables.rows("scorecard")) == ("partial", 0)
+
+
 @pytest.mark.parametrize("old", ["1", '{"rank": 0}'])
 def test_records_with_a_damaged_header(tmp_path, old):
     outcome, _ = kineto.read_text(tmp_path, HEADER.replace(old, "null"))

@@ -62,6 +62,7 @@ def text(line):
 
 DEEP = b"[" * 100_000 + b"]" * 100_000
 DEVICE = {"rank": HUGE, "hostname": "birch"}
+MANY_WORLDS = {"world_size": limits.MAX_RANKS, "pg_config": [{"pg_name": "0", "ranks": []}] * 300}
 REFUSED = {
     "unpacked.sqlite.gz": (UNPACKED, lambda: packed(b"SQLite format 3\0", b"\0", 300)),
     "unpacked_dump.gz": (WHOLE_FILE, lambda: packed(DUMP, b" ", 300)),
@@ -79,6 +80,7 @@ REFUSED = {
     "world.jsonl": (RANKS, lambda: record("processes", rank=0, world_size=HUGE)),
     "own_trace.json": (RANKS, lambda: text(kineto.trace(EVENTS, rank=HUGE))),
     "world_trace.json": (RANKS, lambda: text(kineto.trace(EVENTS, info={"world_size": HUGE}))),
+    "groups_trace.json": ("members", lambda: text(kineto.trace(EVENTS, info=MANY_WORLDS))),
     "own_dump": (RANKS, lambda: dump() + pickle.dumps({"ranktrace": {"rank": HUGE}}, 2)),
     "member_dump_0": (RANKS, lambda: dump(pg_config={"0": {"ranks": f"[0, {HUGE}]"}})),
     "own_perf.json": (RANKS, lambda: PERF + text(json.dumps({"config": {"devices": [DEVICE]}})[1:])),

@@ -12,12 +12,21 @@ import polars as pl
 from ranktrace.errors import UnreadableError
 from ranktrace.read.source import Outcome, Source
 from ranktrace.store import TableWriter, from_rows
-from ranktrace.tables import TABLES
+from ranktrace.tables import TABLES, compared, lab
+from ranktrace.tables.schema import Table
 from ranktrace.worker.records import FORMAT_KEY, FORMAT_VERSION
 
 KIND = "ranktrace_records"
 
 _CHUNK_BYTES = 4 << 20
+# These hold verdicts over several runs, which no instrument of one run can know.
+_VERDICTS = {
+    table.name
+    for module in (compared, lab)
+    for table in vars(module).values()
+    if isinstance(table, Table)
+}
+_COLUMNS = {name: table.columns.keys() for name, table in TABLES.items() if name not in _VERDICTS}
 _decode_line = msgspec.json.Decoder(tuple[str, dict[str, Any]]).decode
 
 
@@ -39,12 +48,12 @@ def read(source: Source, out: TableWriter) -> Outcome:
             except (msgspec.DecodeError, UnicodeDecodeError):
                 unreadable += 1
                 continue
-            if table in TABLES and row.keys() <= TABLES[table].columns.keys():
+            if table in _COLUMNS and row.keys() <= _COLUMNS[table]:
                 rows[table].append(row)
             else:
                 unreadable += 1
         for table, found in rows.items():
-            own = {name: defaults[name] for name in defaults.keys() & TABLES[table].columns.keys()}
+            own = {name: defaults[name] for name in defaults.keys() & _COLUMNS[table]}
             unreadable += len(found)
             for frame in _fitting(table, [own | row for row in found]):
                 unreadable -= frame.height

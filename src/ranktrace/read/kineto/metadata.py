@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ranktrace import limits
+from ranktrace.errors import UnreadableError
 from ranktrace.read.kineto.lenient import find_member
 from ranktrace.read.rank_limit import check_rank, check_size
 from ranktrace.read.source import Source
@@ -16,6 +17,7 @@ from ranktrace.read.source import Source
 # What tensorboard_trace_handler names a file unless it is given a worker name.
 _DEFAULT_NAME = re.compile(r"([^/\\]+)_(\d+)\.\d+\.pt\.trace\.json[^/\\]*$")
 _WORKER_NAME = re.compile(r"(?:^|/)worker[-_]?(\d{1,6})(?:[._][^/]*)?$")
+_MOST_IMPLIED_MEMBERS = 4 * limits.MAX_RANKS
 
 
 @dataclass(frozen=True)
@@ -59,17 +61,20 @@ def parse_metadata(outside: bytes) -> Metadata:
             for gpu in _objects(find_member(text, "deviceProperties"))
         ),
     ]
+    configs = [each for each in _objects(info.get("pg_config")) if _text(each.get("pg_name"))]
+    # An empty list stands for all ranks, and must not let a few bytes ask for gigabytes.
+    spelt_out = sum(whole_numbers(each.get("ranks")) == [] for each in configs) * (world_size or 0)
+    if spelt_out > _MOST_IMPLIED_MEMBERS:
+        raise UnreadableError(
+            f"its groups stand for more than the limit of {_MOST_IMPLIED_MEMBERS:,} members"
+        )
     return Metadata(
         rank=whole_number(info.get("rank"), limits.MAX_RANKS),
         world_size=world_size,
         base_ns=int(base[1]) if base else None,
         host_name=_text(find_member(text, "host_name")),
         trace_name=_text(find_member(text, "traceName")),
-        groups=[
-            _group(config, world_size)
-            for config in _objects(info.get("pg_config"))
-            if _text(config.get("pg_name"))
-        ],
+        groups=[_group(config, world_size) for config in configs],
         facts=[(name, value) for name, value in dict.fromkeys(facts) if value],
     )
 
