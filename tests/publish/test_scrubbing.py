@@ -18,6 +18,8 @@ HIDDEN = {
     "peer kestrel-07 is late": "peer host-1 is late",
     "KESTREL-07.OPS.QUARRY.EXAMPLE died": "host-1 died",
     "kestrel-070 and kestrel-07": "host-2 and host-1",
+    "trace_kestrel-09_rank_2 kestrel-9": "trace_<host>_rank_2 kestrel-9",
+    "cache torchinductor_plee": "cache torchinductor_<user>",
     "kestrel-071 too": "<host> too",
     "kestrel-07.other.site:29500": "host-1:29500",
     "sibling.ops.quarry.example": "<host>",
@@ -76,6 +78,20 @@ HIDDEN = {
     "NCCL_SITE set by environment to moon base.": "NCCL_SITE set by environment to <hidden>.",
     "with WANDB_PROJECT=moon": "with WANDB_PROJECT=<hidden>",
     "`LAB_TAGS=moon,base`.": "`LAB_TAGS=<hidden>`.",
+    "listening socket at osprey<28028>": "listening socket at <host><28028>",
+    "closed by peer [osprey]:4567": "closed by peer [<host>]:4567",
+    "addresses of (osprey-head, 6000) cannot": "addresses of (<host>, 6000) cannot",
+    "closed by remote peer osprey": "closed by remote peer <host>",
+    "Could not resolve hostname osprey: Name": "Could not resolve hostname <host>: Name",
+    "getaddrinfo failed for osprey.lab.tech : x": "getaddrinfo failed for <host> : x",
+    'server at "osprey" refused user "plee"': 'server at "<host>" refused user "<user>"',
+    "handle: osprey:/export/pat": "handle: <host>:<path>",
+    "on nodes osprey[01-04]": "on nodes <host>[01-04]",
+    "OOB enP2p3s0:2001:db8::7%enP2<0>": "OOB enP2p3s0:<address>%enP2<0>",
+    "[Errno 2] No such file: 'sets/pat/a'": "[Errno 2] No such file: '<path>'",
+    "sets/pat/a.tar checkpoints/pat/step_1": "<path> <path>",
+    "for arn:aws:iam::123456789012:user/pat.": "for <id>.",
+    "{'SLURM_JOB_ID': '6661234'}": "{'SLURM_JOB_ID': '<job>'}",
     "by Émilienne or émilienne": "by <user> or <user>",
 }
 
@@ -200,3 +216,16 @@ def test_torn_lines_pass_the_scan_once_scrubbed(tmp_path_factory, lines):
 def test_a_large_groups_members_stay_whole():
     frame = pl.DataFrame({"members": [str(list(range(16_384)))]})
     assert make_sanitizer(job=["12345"]).frame("process_groups", frame).equals(frame)
+
+
+def test_jobs_and_hosts_that_only_a_files_name_tells():
+    names = {
+        "sft-7781234.out": "sft-<job>.out",
+        "tune_7781235_4.err.gz": "tune_<job>_4.err.gz",
+        "sft.o7781236": "sft.o<job>",
+        "nccl_gpuc33.err": "nccl_<host>.err",
+        "node_12.sqlite": "node_12.sqlite",
+        "rank_10240": "rank_10240",
+    }
+    files = make_sanitizer(**NAMES).frame("communicators", pl.DataFrame({"file": list(names)}))
+    assert files["file"].to_list() == list(names.values())

@@ -22,7 +22,8 @@ _HOST_PLACES = (
     r"\b(?:at|to|from|peer|with|on) NAME<\d{3,5}>",
     r"\[NAME\]:\d{2,5}(?![\w.])",
     r"\b(?:to|of|on) \(NAME, \d{2,5}\)",
-    r"(?:remote peer|resolve host(?:name)?:?|getaddrinfo failed for|find address for:) NAME(?=$|\s?[:,]|\.$)",
+    r"(?:remote peer|resolve host(?:name)?:?|getaddrinfo failed for|find address for:)"
+    r" NAME(?=$|\s?[:,]|\.$)",
     r"(?:server at|host name|[Hh]ost|hostname) [\"']NAME[\"']",
     r"(?<![\w./-])NAME:/(?:export|home|vol|data|srv|mnt|scratch)",
     r"\b(?:nodes?|hosts?):? NAME-?\[\d[\d,-]*\]",
@@ -82,6 +83,7 @@ def host_rules(names: PrivateNames, aliases: Aliases) -> list[Rule]:
             names=distinctive,
         ),
         *_word_rules(names.hosts, alias, _DOMAIN),
+        _series_rule(known),
         Rule(
             r"(?:(?i:\bon|\bhosts?|\bhostname|\bmachine) |@)"
             rf"(?P<it>(?P<name>{any_of(ordinary)}){_DOMAIN})(?![\w/-]|[ .]\d| ranks?\b)",
@@ -99,7 +101,8 @@ def host_rules(names: PrivateNames, aliases: Aliases) -> list[Rule]:
             hostlike,
         ),
         Rule(
-            rf"(?<![\w.%-])(?P<it>{_NAME})(?:\]?:\d{{4,5}}(?!\w|[.:]\d|:[0-9a-f]*:)|<\d+>|, \d{{5}}\))",
+            rf"(?<![\w.%-])(?P<it>{_NAME})"
+            rf"(?:\]?:\d{{4,5}}(?!\w|[.:]\d|:[0-9a-f]*:)|<\d+>|, \d{{5}}\))",
             hostlike,
         ),
         *(Rule(place.replace("NAME", f"(?P<it>{_NAME})"), addressed) for place in _HOST_PLACES),
@@ -125,6 +128,31 @@ def host_rules(names: PrivateNames, aliases: Aliases) -> list[Rule]:
             },
         ),
     ]
+
+
+def _series_rule(known: set[str]) -> Rule:
+    """Hosts that wrote nothing themselves are numbered like those that did."""
+    series = set()
+    for host in known.difference(having(Strength.ORDINARY, known)):
+        numbered = re.fullmatch(r"([a-z][a-z0-9_-]*[a-z_-])([0-9]+)", host)
+        if numbered and (len(numbered[2]) > 1 or not is_ordinary_word(numbered[1].strip("_-"))):
+            series.add((numbered[1], len(numbered[2])))
+
+    def sibling(match: re.Match[str]) -> str | None:
+        name = match["stem"].lower() + match["number"]
+        fits = (match["stem"].lower(), len(match["number"])) in series
+        return (
+            "<host>"
+            if fits and name not in known and not having(Strength.ORDINARY, [name])
+            else None
+        )
+
+    stems = {stem for stem, _ in series}
+    return Rule(
+        rf"(?<![A-Za-z0-9])(?P<stem>(?i:{any_of(stems)}))(?P<number>\d+)(?![A-Za-z0-9]){_DOMAIN}",
+        sibling,
+        names=stems,
+    )
 
 
 def _is_count(match: re.Match[str]) -> bool:
@@ -188,6 +216,7 @@ def name_rules(names: PrivateNames) -> list[Rule]:
             "<user>",
             names=users,
         ),
+        Rule(r"torchinductor_(?P<it>[\w-]+)", "<user>"),
         Rule(rf"(?<![\w.-]){any_of(users)}(?=@)", "<user>", names=users),
         Rule(rf"(?<![\w.-])[\w.-]+(?=@(?i:{any_of(hosts)})(?!\w))", "<user>", names=["@"]),
         Rule(
