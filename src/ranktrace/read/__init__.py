@@ -6,6 +6,8 @@ A format's module has `KIND`, `recognizes(source)`, which judges by content, and
 
 from __future__ import annotations
 
+import codecs
+import re
 from importlib import import_module
 
 from ranktrace import limits
@@ -26,6 +28,12 @@ _FORMATS = (
     "stacks",
     "log",
 )
+# The text in an archive would pass for one log, and the dumps beside it go unread.
+_PACKED = re.compile(
+    rb"(?P<zip>PK\x03\x04)|(?P<zstd>\x28\xb5\x2f\xfd)|(?P<bzip2>BZh[1-9]1AY)"
+    rb"|(?P<tar>.{257}ustar(?:\x00|  \x00))",
+    re.DOTALL,
+)
 
 
 def read_source(source: Source, out: TableWriter) -> Outcome:
@@ -38,6 +46,8 @@ def read_source(source: Source, out: TableWriter) -> Outcome:
         return Outcome(kind, "failed", error.strerror)
     check, out.check = out.check, check_rows
     try:
+        if packing := _PACKED.match(source.head):
+            return Outcome(kind, "skipped", f"a {packing.lastgroup} file: unpack it first")
         for name in _FORMATS:
             reader = import_module(f"{__name__}.{name}")
             if reader.recognizes(source):
@@ -54,6 +64,8 @@ def read_source(source: Source, out: TableWriter) -> Outcome:
     finally:
         out.check = check
     detail = "not a format that ranktrace reads" if source.head else "empty"
+    if source.head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        detail = "UTF-16 text: convert it with `iconv -f utf-16 -t utf-8`"
     return _with_damage(Outcome(kind, "skipped", detail), source)
 
 
