@@ -276,10 +276,10 @@ def test_a_coalesced_call_with_a_line_per_tensor_keeps_the_log_in_step(tmp_path)
     half = {"all_gather": lambda call: [replace(call, bytes=4096)] * 2}
     logged = [part for call in calls for part in half.get(call.op, lambda call: [call])(call)]
 
-    tables = join.joined(tmp_path, JOB, recorder, join.nccl_log(logged))
+    tables = join.joined(tmp_path, JOB, recorder, join.trace(calls), join.nccl_log(logged))
 
     rows = tables.get("collectives").filter(pl.col("seq").is_not_null())
-    assert count_by(rows, "sources") == {"flight_recorder+nccl_log": len(calls)}
+    assert count_by(rows, "sources") == {"flight_recorder+nccl_log+torch_profiler": len(calls)}
     assert rows.filter(op="all_gather")["bytes"].unique().to_list() == [8192]
     assert join.checks(tables)["sources_agree"][0] == "pass"
 

@@ -66,6 +66,10 @@ def _streams(rows: pl.DataFrame, signed: Signatures, by: str) -> dict[int, list[
     streams = defaultdict(list)
     lines_of = np.ones(len(signed), np.int64)
     lines_of[rows["row"].to_numpy()] = rows["tensors"].fill_null(1).to_numpy()
+    if (several := lines_of > 1).any():
+        # A profiler gives such a call's total size, which none of its lines has.
+        signed = signed.copy()
+        signed[several, ELEMENTS] = UNKNOWN
     facts = grouped.select("process", _P2P, "nranks", "from_start").rows()
     for (process, is_p2p, nranks, from_start), members, seqs in zip(
         facts, grouped["row"], grouped["seq"], strict=True
