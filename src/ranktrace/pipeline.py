@@ -1,25 +1,28 @@
-"""The stages from reading onward, which a campaign and `ranktrace analyze` share."""
+"""The stages from reading onward, which a campaign and `ranktrace analyze` share.
+
+Each imports its code when it runs: in a campaign every stage is a process of its own.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import msgspec
 
-from ranktrace.align import align
-from ranktrace.diagnose import diagnose
 from ranktrace.errors import UsageError
 from ranktrace.evidence import RunEvidence
 from ranktrace.files import write_whole
 from ranktrace.findings import Finding
 from ranktrace.progress import counting, step
-from ranktrace.publish import publish
-from ranktrace.publish_settings import PublishSettings
-from ranktrace.read.inputs import ReadFile, read_inputs
 from ranktrace.results_folder import ResultsFolder, claim
 from ranktrace.store import Tables
 from ranktrace.verdict import judge
+
+if TYPE_CHECKING:
+    from ranktrace.publish_settings import PublishSettings
+    from ranktrace.read.batches import ReadFile
 
 ANALYZED_RUN = "job"
 
@@ -33,17 +36,23 @@ def tables_of(folder: ResultsFolder, run: str) -> Tables:
 def read_run(
     folder: ResultsFolder, run: str, paths: Sequence[Path], leave_out: Iterable[Path] = ()
 ) -> list[ReadFile]:
+    from ranktrace.read.inputs import read_inputs
+
     with counting(f"Reading {run}") as progress:
         return read_inputs(paths, folder.read_tables(run), leave_out=leave_out, progress=progress)
 
 
 def align_run(folder: ResultsFolder, run: str, kin: Sequence[str] = ()) -> None:
     """`kin` are launches of the same workload and settings, whose NCCL decisions apply too."""
+    from ranktrace.align import align
+
     others = [folder.read_tables(name) for name in kin]
     align(folder.read_tables(run), folder.aligned_tables(run), others)
 
 
 def diagnose_run(folder: ResultsFolder, run: str) -> None:
+    from ranktrace.diagnose import diagnose
+
     findings = [msgspec.structs.replace(f, run=run) for f in diagnose(tables_of(folder, run))]
     write_whole(folder.findings(run), msgspec.json.encode(findings))
 
@@ -71,9 +80,16 @@ def analyze(paths: Sequence[Path], out: Path, settings: PublishSettings | None =
             diagnose_run(folder, ANALYZED_RUN)
         runs = [evidence_of(folder, ANALYZED_RUN, None)]
         with step("Publishing"):
-            publish(out, runs, settings or PublishSettings())
+            _publish(out, runs, settings)
         print(judge(runs).text(folder))
     return 0
+
+
+def _publish(out: Path, runs: list[RunEvidence], settings: PublishSettings | None) -> None:
+    from ranktrace.publish import publish
+    from ranktrace.publish_settings import PublishSettings
+
+    publish(out, runs, settings or PublishSettings())
 
 
 def _require_evidence(files: list[ReadFile]) -> None:

@@ -15,8 +15,6 @@ from ranktrace.read.parallel import read_batches
 from ranktrace.read.source import Source
 from ranktrace.store import TableWriter
 
-__all__ = ["ReadFile", "read_inputs"]
-
 _INDEX = "index.json"
 
 

@@ -89,7 +89,10 @@ def _read_with(
         for batch in turns.take(batches):
             progress(turns.files_read)
             files += read_batch(batch, folder)
-        return files + _results(helping, lambda: progress(turns.files_read))
+        files += _results(helping, lambda: progress(turns.files_read))
+        # The helpers have nothing left to write, and take a while to exit.
+        pool.shutdown(wait=False)
+        return files
     except BrokenProcessPool:
         raise RanktraceError(
             "a reading process was killed, most likely for lack of memory: "
