@@ -9,7 +9,7 @@ from __future__ import annotations
 import ctypes
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -99,7 +99,7 @@ class Trainer:
         way = self.cues.choice("sums")
         length = {"longer": 512, "shorter": 128}.get(way or "", 256)
         sums = torch.full([length], loss, dtype=torch.float64 if way == "wider" else torch.float32)
-        calls = [
+        calls: list[Callable[[], Any]] = [
             lambda: dist.broadcast(sums, 0) if way == "spread" else dist.all_reduce(sums),
             lambda: dist.all_reduce(torch.ones(4), group=self.everyone),
         ]

@@ -113,6 +113,18 @@ def test_several_causes_are_each_reported(tmp_path):
     assert verdicts(job.findings(tmp_path)) == [(cause, [0]) for cause in causes]
 
 
+def test_two_causes_at_one_place(tmp_path):
+    job = train(before=lambda p, step: p.idle(30 + 60 * (step % 3 == 1)))
+    assert verdicts(job.findings(tmp_path)) == [("host_stall", [0]), ("input_starvation", [0])]
+
+
+def test_the_hang_that_ended_a_job_is_no_stall(tmp_path):
+    job = train(4, after=lambda p, step: p.pause("stuck", 5000 * (step == 3)))
+    assert verdicts(job.findings(tmp_path / "ok")) == [("host_stall", [0])]
+    job.rows["runs"].append({"status": "hang"})
+    assert job.findings(tmp_path / "hung") == []
+
+
 def test_one_collection_is_no_finding(tmp_path):
     assert train(after=lambda p, step: step == 4 and p.collect(100)).findings(tmp_path) == []
 

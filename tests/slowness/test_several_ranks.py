@@ -57,6 +57,21 @@ def test_lateness_is_followed_across_groups(tmp_path):
     assert verdicts(job.findings(tmp_path, only=["collectives"])) == [("straggler", [2])]
 
 
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_a_rank_that_waited_for_a_message_is_not_blamed(tmp_path, ranks):
+    job = Job(ranks)
+    sender, receiver = job.ranks[:2]
+    for _ in job.steps(20):
+        for process in job.ranks:
+            process.model(40 if process is sender else 10)
+        row = {"rank": 1, "op": "recv", "start_ns": receiver.now}
+        job.rows["collectives"].append(row | {"duration_ns": sender.now - receiver.now})
+        receiver.now = sender.now
+        job.all_reduce()
+    found = job.findings(tmp_path, only=["collectives", "steps"])
+    assert verdicts(found) == [("straggler", [0])]
+
+
 @pytest.mark.parametrize("seed", range(5))
 @pytest.mark.parametrize("ranks", [2, 4])
 def test_random_delays_blame_nobody(tmp_path, seed, ranks):

@@ -23,7 +23,9 @@ _PUBLISHED_KEYS = ("lab", "publish")
 class Lab:
     def __init__(self, plan: Plan) -> None:
         """`plan` is the campaign's, for its config and environment, or the lab's own."""
-        config = {"run_id": "lab"} | {key: plan.config[key] for key in _PUBLISHED_KEYS}
+        config: dict[str, Any] = {"run_id": "lab"} | {
+            key: plan.config[key] for key in _PUBLISHED_KEYS
+        }
         self.folder = LabFolder(RESULTS / "lab")
         self.plan = msgspec.structs.replace(
             plan, root=str(self.folder.root), on_slurm=False, launches=[], config=config

@@ -9,12 +9,12 @@ from ranktrace.diagnose.slowness.meanwhile import Meanwhile
 from ranktrace.diagnose.slowness.memory import find_growth
 from ranktrace.diagnose.slowness.pauses import find_pauses
 from ranktrace.diagnose.slowness.recordings import recordings
-from ranktrace.diagnose.slowness.rounds import matched_calls
+from ranktrace.diagnose.slowness.rounds import blocked_in_messages, matched_calls
 from ranktrace.diagnose.slowness.steady import steady_periods
 from ranktrace.diagnose.slowness.storms import find_storm
 from ranktrace.diagnose.slowness.stragglers import find_late_ranks
 from ranktrace.diagnose.slowness.symptoms import Symptom
-from ranktrace.diagnose.slowness.verdicts import settle
+from ranktrace.diagnose.slowness.verdicts import settle, troubled_ranks
 from ranktrace.findings import Finding
 from ranktrace.store import Tables
 
@@ -37,5 +37,6 @@ def find_slowness(tables: Tables) -> list[Finding]:
     if links:
         # A rank behind a slow link leaves each call late, which only durations can show.
         calls = calls.drop_nulls("transfer_ns")
-    late = find_late_ranks(tables, calls)
+    troubled = troubled_ranks(symptoms, calls["rank"].n_unique())
+    late = find_late_ranks(tables, calls, blocked_in_messages(tables, periods), troubled)
     return [*links, *settle(tables, symptoms, late, meanwhile)]

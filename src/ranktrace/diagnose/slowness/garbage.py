@@ -50,8 +50,10 @@ def find_collections(
 def _judge(
     rank: int | None, collections: pl.DataFrame, observed_ns: int, run_queue: RunQueue
 ) -> Iterator[Symptom]:
-    lost = collections["duration_ns"] - run_queue.within(rank, collections)
-    lost = lost.filter(lost >= _SHORTEST_NS)
+    # A short collection that lost its core half-way is no long one.
+    running = collections["duration_ns"] - run_queue.within(rank, collections)
+    collections = collections.filter(running >= _SHORTEST_NS)
+    lost = collections["duration_ns"]
     if len(lost) >= _FEWEST and total(lost) >= _SMALLEST_SHARE * observed_ns:
         longest = collections.sort("duration_ns", descending=True, maintain_order=True)
         yield Symptom(

@@ -94,7 +94,9 @@ def _judged(transfers: pl.DataFrame, least_ns: int) -> pl.DataFrame:
     peers = _USUAL.min().over(_KIND)
     on_wire = pl.col("bytes").fill_null(0) * pl.when(op="all_reduce").then(2).otherwise(1)
     sent = on_wire * (1 - 1 / pl.col("size"))
-    limit = _LONGEST_LATENCY_NS * pl.col("size").log(2) + sent / _SLOWEST_BYTES_PER_S * SECOND
+    limit = pl.max_horizontal(
+        _LONGEST_LATENCY_NS * pl.col("size").log(2), sent / _SLOWEST_BYTES_PER_S * SECOND
+    )
     at_first, lately = pl.col("at_first"), pl.col("lately")
     by_peers = far_above(_BEST, peers) & pl.col("bytes").is_not_null()
     by_time = (

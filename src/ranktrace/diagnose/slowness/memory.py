@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import polars as pl
 
-from ranktrace.diagnose.slowness.intervals import SECOND, median
+from ranktrace.diagnose.slowness.intervals import SECOND, median, total
 from ranktrace.diagnose.slowness.steady import during, working_periods
 from ranktrace.diagnose.slowness.symptoms import Symptom, evidence, spell
 from ranktrace.store import Tables
@@ -17,7 +17,10 @@ _SMALLEST_BYTES = 32e6
 _SMALLEST_SHARE = 0.02
 _SMALLEST_TENSOR_BYTES = 2e6
 _PROFILER_BYTES_PER_EVENT = 1000
-_FLOOR = pl.col("floor")
+# Its small records also pin the heap between tensors: up to 2 MB a step even with a small model.
+_PROFILER_HEAP_BYTES = 48e6
+# Writing the events out takes this many times as much, which the process then reuses.
+_WRITING_A_TRACE = 8
 
 _ADVICE = (
     "Look for lists and caches that gain an entry every step, above all tensors that still hold "
@@ -41,18 +44,22 @@ def _in_samples(tables: Tables, periods: pl.DataFrame) -> Iterator[Symptom]:
     events = dict(
         tables.scan("host_calls").group_by("rank").len().collect(engine="streaming").rows()
     )
-    position = pl.int_range(pl.len()) * _SLICES // pl.len()
-    elapsed = pl.col("time_ns") - pl.col("time_ns").min()
+    traced = tables.scan("steps").filter(source="torch_profiler").select(pl.len()).collect().item()
+    profiled = min(1, traced / periods.height)
+    by_step = "step" in periods and periods["step"].n_unique() >= _SLICES
+    elapsed = pl.col("step").rank("dense") if by_step else pl.col("time_ns")
+    elapsed = elapsed.cast(pl.Int64) - elapsed.min()
+    part = elapsed * _SLICES // (elapsed.max() + 1)
     for (rank,), own in samples.group_by("rank", maintain_order=True):
-        # Samples thin out as a job goes on, so a long one is cut by time.
-        part = position if own.height < 100 else elapsed * _SLICES // (elapsed.max() + 1)
         for column, memory in (("vram_gb", "GPU memory"), ("rss_gb", "host memory")):
             floors = _floors(own.drop_nulls(column).with_columns(floor=pl.col(column) * 1e9), part)
             if floors.height < _SLICES - 2:
                 continue
             recorded = events.get(rank, 0) * _PROFILER_BYTES_PER_EVENT if column == "rss_gb" else 0
-            least = max(_SMALLEST_BYTES, _SMALLEST_SHARE * floors["floor"][0]) + recorded
-            yield from _judge(rank, floors, least, memory, "process_samples")
+            least = max(_SMALLEST_BYTES, _SMALLEST_SHARE * floors["floor"][0])
+            least += recorded + (profiled * _PROFILER_HEAP_BYTES if recorded else 0)
+            reusable = recorded * _WRITING_A_TRACE
+            yield from _judge(rank, floors, least, memory, "process_samples", reusable)
 
 
 def _in_allocator(tables: Tables) -> Iterator[Symptom]:
@@ -94,19 +101,23 @@ def _floors(samples: pl.DataFrame, part: pl.Expr) -> pl.DataFrame:
 
 
 def _judge(
-    rank: int | None, floors: pl.DataFrame, least_bytes: float, memory: str, table: str
+    rank: int | None,
+    floors: pl.DataFrame,
+    least_bytes: float,
+    memory: str,
+    table: str,
+    reusable_bytes: float = 0,
 ) -> Iterator[Symptom]:
     rises = floors["floor"].diff().drop_nulls()
     usual = median(rises)
     grown = usual * len(rises)
-    rising = rises > usual / 4
-    if (
-        len(rises) < _FEWEST_RISES
-        or grown < least_bytes
-        or rising.sum() < 0.7 * len(rises)
-        or not rising[-2:].any()
-        or median(rises[len(rises) // 2 :]) < usual / 2
-    ):
+    # A leak fills memory that was freed before it shows again.
+    levels_off = any(
+        total(rises.tail(last)) + reusable_bytes < usual * last * share
+        for last, share in ((2, 0.2), (len(rises) // 2, 0.5))
+    )
+    steady = (rises > usual / 4).sum() >= 0.7 * len(rises)
+    if len(rises) < _FEWEST_RISES or grown < least_bytes or levels_off or not steady:
         return
     elapsed = floors["time_ns"][-1] - floors["time_ns"][0]
     yield Symptom(

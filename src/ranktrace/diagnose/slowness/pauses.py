@@ -42,12 +42,27 @@ def find_pauses(recording: Recording, run_queue: RunQueue) -> Iterator[Symptom]:
     fetches = _costed(recording.of("loader"), recording, run_queue)
     gaps = _gaps(recording, run_queue)
     noise = _noise(recording, gaps, run_queue)
-    yield from _starved(recording, fetches, noise)
+    # Each pause is held against the steps without any, so that one does not hide another.
+    paused = Intervals.covering(
+        *(rows.filter(_LOST >= _SHORTEST_NS) for rows in (fetches, gaps)), recording.collections
+    )
+    ordinary_ns = max(1, recording.own_ns - total(paused.overlap(recording.steps)))
+    yield from _starved(recording, fetches, noise, ordinary_ns)
     for _, same in gaps.filter(_LOST >= _SHORTEST_NS).group_by("place", maintain_order=True):
-        # A scheduler's delay at the same place as a long pause is no part of its rhythm.
-        long = same.filter(quantile(same["lost"], 0.75) <= _LOST * 3)
-        if _stands_out(recording, long, noise, gaps):
-            yield _stall(recording, long)
+        for long in _levels(same, recording.steps.height):
+            if _stands_out(recording, long, noise, ordinary_ns):
+                yield _stall(recording, long)
+
+
+def _levels(same: pl.DataFrame, steps: int) -> list[pl.DataFrame]:
+    """The pauses at one place. A rhythm on top of a pause in every step has a cause of its own."""
+    base = round(quantile(same["lost"], 0.25))
+    taller = same.filter(2 * base + _SHORTEST_NS <= _LOST)
+    is_steady = same["step"].n_unique() >= _MOST_STEPS * steps
+    if is_steady and _period(taller["step"].unique().sort(), steps):
+        return [same.with_columns(_LOST.clip(0, base)), taller.with_columns(_LOST - base)]
+    # A scheduler's delay at the same place as a long pause is no part of its rhythm.
+    return [same.filter(quantile(same["lost"], 0.75) <= _LOST * 3)]
 
 
 def _costed(rows: pl.DataFrame, recording: Recording, run_queue: RunQueue) -> pl.DataFrame:
@@ -132,7 +147,9 @@ def _is_clear(lost: pl.Series, noise: float) -> bool:
     return median(lost) >= min(_ABOVE_NOISE * noise, _BEYOND_NOISE_NS)
 
 
-def _starved(recording: Recording, fetches: pl.DataFrame, noise: float) -> Iterator[Symptom]:
+def _starved(
+    recording: Recording, fetches: pl.DataFrame, noise: float, ordinary_ns: int
+) -> Iterator[Symptom]:
     lost = fetches["lost"]
     # The first batch of an epoch waits for the workers to start.
     later = lost.sort()[:-1]
@@ -140,9 +157,9 @@ def _starved(recording: Recording, fetches: pl.DataFrame, noise: float) -> Itera
     if (
         long.height >= 2
         and total(later) >= _SHORTEST_NS / 2 * len(later)
-        and total(later) >= _SMALLEST_LOADER_SHARE * (recording.own_ns - total(lost) + total(later))
+        and total(later) >= _SMALLEST_LOADER_SHARE * (ordinary_ns + total(later))
         and _is_clear(long["lost"], noise)
-        and (long.height >= min(4, len(lost)) or median(long["lost"]) >= _SHORTEST_LONE_NS)
+        and (long.height >= min(4, max(3, len(lost))) or median(long["lost"]) >= _SHORTEST_LONE_NS)
     ):
         longest = long.sort("lost", descending=True)
         yield Symptom(
@@ -160,21 +177,19 @@ def _starved(recording: Recording, fetches: pl.DataFrame, noise: float) -> Itera
         )
 
 
-def _stands_out(recording: Recording, long: pl.DataFrame, noise: float, gaps: pl.DataFrame) -> bool:
+def _stands_out(recording: Recording, long: pl.DataFrame, noise: float, ordinary_ns: int) -> bool:
     lost = long["lost"]
-    if total(lost) < _SMALLEST_SHARE * recording.own_ns or not _is_clear(lost, noise):
+    if total(lost) < _SMALLEST_SHARE * (ordinary_ns + total(lost)) or not _is_clear(lost, noise):
         return False
     if long["step"].n_unique() > 2:
         return True
     # So few are believed only if they are long, alike, and not the first step warming up.
-    ordinary = (recording.own_ns - total(gaps.filter(_LOST >= _SHORTEST_NS)["lost"])) / (
-        recording.steps.height
-    )
+    ordinary = ordinary_ns / recording.steps.height
     return (
         long["step"].max() != 0
         and quantile(lost, 0) >= max(_SHORTEST_LONE_NS / len(lost), ordinary / 2)
         and quantile(lost, 0) >= 0.6 * quantile(lost, 1)
-        and _is_clear(lost, 2 * noise)
+        and (len(lost) > 1 or _is_clear(lost, 2 * noise))
     )
 
 
@@ -207,7 +222,7 @@ def _stall(recording: Recording, long: pl.DataFrame) -> Symptom:
             advice="Call gc.collect() less often, and gc.freeze() once the model is built.",
             is_vague=False,
         )
-    if len(steps) >= _MOST_STEPS * count and _comes_before_the_model(recording, long):
+    if len(steps) >= max(2, _MOST_STEPS * count) and _comes_before_the_model(recording, long):
         return replace(
             symptom,
             cause="input_starvation",

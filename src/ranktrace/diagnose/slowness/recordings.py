@@ -26,6 +26,7 @@ class Recording:
     rank: int | None
     events: pl.DataFrame  # kind, name, tid, start_ns, end_ns, duration_ns; outer ones first
     collections: pl.DataFrame  # garbage collections that `stages` saw in the same rank
+    is_cut_short: bool  # its last step holds the hang or crash that ended the job
 
     def of(self, *kinds: str) -> pl.DataFrame:
         return self.events.filter(pl.col("kind").is_in(kinds))
@@ -35,7 +36,7 @@ class Recording:
         """`start_ns` and `end_ns` of each: as marked, or else from whatever repeats."""
         marked = self.of("step").select(_START, _END)
         if marked.height:
-            return marked
+            return marked[:-1] if self.is_cut_short else marked
         for edges in self._edges():
             if len(edges) >= _FEWEST_REPEATS:
                 return pl.DataFrame({"start_ns": edges[:-1], "end_ns": edges[1:]})
@@ -108,6 +109,7 @@ def recordings(tables: Tables) -> Iterator[Recording]:
         .drop_nulls()
         .collect()
     )
+    has_failed = tables.get("runs")["status"].is_in(["hang", "crash"]).any()
     piece = (pl.col("len").cum_sum() // _ROWS_AT_ONCE).alias("piece")
     for _, keys in sizes.group_by(piece, maintain_order=True):
         chosen = (
@@ -123,6 +125,7 @@ def recordings(tables: Tables) -> Iterator[Recording]:
                 rank,
                 own.sort("start_ns", "duration_ns", "kind", descending=[False, True, False]),
                 collections.filter(pl.col("rank").eq_missing(rank)),
+                has_failed,
             )
             if recording.steps.height:
                 yield recording

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 import polars as pl
 
+from ranktrace.diagnose.slowness.steady import during
 from ranktrace.store import Tables
 
 _MOST_ROWS = 1_000_000
@@ -46,6 +47,18 @@ def matched_calls(tables: Tables, periods: pl.DataFrame) -> pl.DataFrame:
         calls.join_asof(rounds, on="call", check_sortedness=False)
         .drop_nulls(["round", "round_ns"])
         .with_columns(one_clock=one_clock)
+    )
+
+
+def blocked_in_messages(tables: Tables, periods: pl.DataFrame) -> pl.DataFrame:
+    """`blocked` by `rank` and `round`: Gloo's sends and receives name no peer to match them by."""
+    messages = tables.scan("collectives").filter(
+        pl.col("op").is_in(["send", "recv"]), pl.col("call").is_null(), pl.col("duration_ns") > 0
+    )
+    return (
+        during(messages.select("rank", "start_ns", "duration_ns"), "start_ns", periods)
+        .group_by("rank", round="step")
+        .agg(blocked=pl.col("duration_ns").sum())
     )
 
 

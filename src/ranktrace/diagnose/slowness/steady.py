@@ -67,8 +67,8 @@ def working_periods(tables: Tables, periods: pl.DataFrame) -> pl.DataFrame:
 
 
 def during(rows: pl.LazyFrame, time: str, periods: pl.DataFrame) -> pl.DataFrame:
-    """The rows whose `time` lies in one of their rank's periods, in order of rank and time."""
-    bounds = periods.lazy().select("rank", began="start_ns", ended="end_ns").sort("began")
+    """The rows whose `time` lies in one of their rank's periods, with its `step` if it has one."""
+    bounds = periods.lazy().rename({"start_ns": "began", "end_ns": "ended"}).sort("began")
     return (
         rows.drop_nulls(["rank", time])
         .sort(time)

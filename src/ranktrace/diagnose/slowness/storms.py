@@ -59,14 +59,19 @@ def find_storm(recording: Recording) -> Iterator[Symptom]:
 
 
 def _working_ns(recording: Recording) -> int:
-    """The steps' time without long pauses, so that a second fault does not hide this one."""
-    steps = recording.steps
-    busy = Intervals.covering(recording.operators, recording.of("kernel"))
-    gaps = busy.gaps(steps["start_ns"][0], steps["end_ns"][-1]).select(
-        length=pl.col("end_ns") - pl.col("start_ns")
+    """The steps' work with each call at its quickest, so that no other delay hides a storm."""
+    operators = recording.in_steps(recording.operators)
+    until_next = pl.col("start_ns").shift(-1).over("tid") - pl.col("start_ns")
+    on_host = (
+        operators.with_columns(
+            cost=pl.min_horizontal(until_next, _DURATION + MS),
+            turn=pl.int_range(pl.len()).over("name", "step"),
+        )
+        .select(pl.col("cost").min().over("name", "turn"))
+        .to_series()
     )
-    span: int = steps["end_ns"][-1] - steps["start_ns"][0]
-    return max(1, span - total(gaps.filter(pl.col("length") > 5 * MS)["length"]))
+    on_gpu = Intervals.covering(recording.of("kernel")).overlap(recording.steps)
+    return max(total(on_host), total(on_gpu))
 
 
 def _in_runs(recording: Recording) -> pl.DataFrame:

@@ -42,27 +42,29 @@ class LateRank:
         return self.late_rounds >= _MOST_ROUNDS * self.rounds
 
 
-def find_late_ranks(tables: Tables, calls: pl.DataFrame) -> list[LateRank]:
+def find_late_ranks(
+    tables: Tables, calls: pl.DataFrame, messages: pl.DataFrame, troubled: set[int]
+) -> list[LateRank]:
+    """`troubled` ranks have a known cause to be late, so they say nothing about chance."""
     if calls.is_empty():
         return []
-    # Gloo's Flight Recorder misses sends and receives, and so the waiting in them.
-    if (messages := calls.filter(op="recv")).height:
-        first, last = messages["round"].min(), messages["round"].max()
-        calls = calls.filter(pl.col("round").is_between(pl.lit(first), pl.lit(last)))
     # Held against the early half, two ranks that are late together both show.
     calls = calls.with_columns(usual=_WAIT.quantile(0.5, "higher").over("call").cast(pl.Int64))
     calls = calls.with_columns(late=(pl.col("usual") - _WAIT).clip(0))
     rounds = _by_round(calls)
     on_gpu = _is_on_gpu(tables, calls)
+    if messages.height and calls["by_step"][0] and not on_gpu:
+        rounds = _with_messages(rounds, messages)
     ranks = rounds.group_by("rank").agg(_LATE.sum()).sort("late", "rank")["rank"]
-    punctual = rounds.filter(pl.col("rank").is_in(ranks[: (len(ranks) + 1) // 2].implode()))
+    sound = rounds.filter(~pl.col("rank").is_in(list(troubled)))
+    punctual = sound.filter(pl.col("rank").is_in(ranks[: (len(ranks) + 1) // 2].implode()))
     noise = quantile(punctual.group_by("round").agg(_LATE.max())["late"], 0.9)
     least = max(_SHORTEST_ON_GPU_NS if on_gpu else _SHORTEST_ON_HOST_NS, _ABOVE_NOISE * noise)
     is_late = pl.max_horizontal(least, _SMALLEST_SHARE * pl.col("round_ns")) <= _LATE
     suspects = rounds.with_columns(is_late=is_late).filter(
         pl.col("is_late").sum().over("rank") >= _FEWEST_ROUNDS
     )
-    latest = rounds.group_by("round").agg(_LATE.max())
+    latest = sound.group_by("round").agg(_LATE.max())
     found = {}
     for (rank,), own in suspects.group_by("rank", maintain_order=True):
         late = own.filter("is_late")
@@ -89,13 +91,26 @@ def _by_round(calls: pl.DataFrame) -> pl.DataFrame:
             pl.col("round_ns").first(),
             late=_covered(_AT - _LATE, _AT),
             waited=_covered(_AT, _AT + pl.col("waited")),
+            idle=_covered(_AT, _AT + _WAIT + pl.col("transfer_ns").fill_null(0)),
             transfer=pl.col("transfer_ns").sum(),
         )
     )
     # A rank that waited in one group, or had a slower transfer, is late in the next for that.
     passed_on = pl.col("waited") + transfer - transfer.min().over("round")
     return rounds.select(
-        "rank", "round", "round_ns", late=(_LATE - passed_on).clip(0).cast(pl.Int64)
+        "rank", "round", "round_ns", "idle", late=(_LATE - passed_on).clip(0).cast(pl.Int64)
+    )
+
+
+def _with_messages(rounds: pl.DataFrame, messages: pl.DataFrame) -> pl.DataFrame:
+    """Where it is unknown whom a rank waited for, the late one is the one that waited least."""
+    idle = pl.col("idle") + pl.col("blocked").fill_null(0)
+    return (
+        # The Flight Recorder misses Gloo's messages, so only profiled rounds can be judged.
+        rounds.join(messages, on="round", how="semi", maintain_order="left")
+        .join(messages, on=["rank", "round"], how="left", maintain_order="left")
+        .with_columns(late=(idle.quantile(0.5, "higher").over("round") - idle).clip(0))
+        .cast({"late": pl.Int64})
     )
 
 
@@ -120,11 +135,12 @@ def _is_no_accident(late: pl.DataFrame, latest: pl.DataFrame) -> bool:
     otherwise = latest.join(late, on="round", how="anti")["late"]
     alike = quantile(amounts, 0.25) >= 0.7 * quantile(amounts, 0.75)
     long, often = usual >= _CLEAR_NS, late.height >= 2 * _FEWEST_ROUNDS
+    scatter = quantile(otherwise, 0.75)
     return (
         usual >= _BEYOND_NOISE_NS
         or late.height >= max(_LASTING_ROUNDS, _MOST_ROUNDS * latest.height)
-        or (alike and (long or often))
-        or (long and often and quantile(otherwise, 0.75) * 8 <= usual)
+        or (alike and (long or often) and usual >= _ABOVE_NOISE * scatter)
+        or (long and often and usual >= 8 * scatter)
     )
 
 

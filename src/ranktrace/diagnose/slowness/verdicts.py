@@ -19,6 +19,15 @@ _EXPLAINED = 0.4
 _RANKS_DESCRIBED = 4
 
 
+def troubled_ranks(symptoms: list[Symptom], ranks: int) -> set[int]:
+    """Those that lose time to a known cause which other ranks are spared."""
+    by_cause = defaultdict(set)
+    for symptom in symptoms:
+        if symptom.rank is not None and symptom.lost_ns and not symptom.is_vague:
+            by_cause[symptom.cause].add(symptom.rank)
+    return {rank for some in by_cause.values() if len(some) < ranks for rank in some}
+
+
 def settle(
     tables: Tables, symptoms: list[Symptom], late: list[LateRank], meanwhile: Meanwhile
 ) -> list[Finding]:
