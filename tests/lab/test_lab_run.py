@@ -46,8 +46,13 @@ def test_what_diagnosis_reads_gives_no_case_away(folder):
     for path in files:
         content = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
         text = f"{path.relative_to(folder)} {content.decode(errors='replace')}"
-        # How a run ended is observed, as for any job: by the launcher, and by Python.
-        for observed in ('"status":"hang"', '"status":"crash"', "Segmentation fault"):
+        # How a run ended is observed, as for any job: by the launcher, Python and Gloo.
+        for observed in (
+            '"status":"hang"',
+            '"status":"crash"',
+            "Segmentation fault",
+            "worker hanging",
+        ):
             text = text.replace('": "', '":"').replace(observed, "")
         assert TELLING.findall(text) == [], path
         assert "private/key" not in text and "private/cues" not in text

@@ -14,7 +14,7 @@ from ranktrace.diagnose.slowness.steady import steady_periods
 from ranktrace.diagnose.slowness.storms import find_storm
 from ranktrace.diagnose.slowness.stragglers import find_late_ranks
 from ranktrace.diagnose.slowness.symptoms import Symptom
-from ranktrace.diagnose.slowness.verdicts import settle, troubled_ranks
+from ranktrace.diagnose.slowness.verdicts import settle, singled_out
 from ranktrace.findings import Finding
 from ranktrace.store import Tables
 
@@ -37,6 +37,12 @@ def find_slowness(tables: Tables) -> list[Finding]:
     if links:
         # A rank behind a slow link leaves each call late, which only durations can show.
         calls = calls.drop_nulls("transfer_ns")
-    troubled = troubled_ranks(symptoms, calls["rank"].n_unique())
-    late = find_late_ranks(tables, calls, blocked_in_messages(tables, periods), troubled)
+    ranks = calls["rank"].n_unique()
+    late = find_late_ranks(
+        tables,
+        calls,
+        blocked_in_messages(tables, periods),
+        troubled=singled_out([s for s in symptoms if not s.is_vague], ranks),
+        idle=singled_out([s for s in symptoms if s.is_vague], ranks),
+    )
     return [*links, *settle(tables, symptoms, late, meanwhile)]

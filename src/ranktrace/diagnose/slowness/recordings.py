@@ -112,23 +112,37 @@ def recordings(tables: Tables) -> Iterator[Recording]:
     has_failed = tables.get("runs")["status"].is_in(["hang", "crash"]).any()
     piece = (pl.col("len").cum_sum() // _ROWS_AT_ONCE).alias("piece")
     for _, keys in sizes.group_by(piece, maintain_order=True):
-        chosen = (
-            _classified(events.filter(pl.col("file").is_in(keys["file"].unique().implode())))
-            .join(keys.lazy().select(_KEY), on=_KEY, how="semi", nulls_equal=True)
-            .cast({"file": pl.Categorical})
-            .collect(engine="streaming")
-            .partition_by(_KEY, as_dict=True, include_key=False)
-        )
+        chosen = _load(events, keys.select(_KEY))
         for file, rank, process in keys.select(_KEY).rows():
-            own = chosen.pop((file, rank, process))
             recording = Recording(
                 rank,
-                own.sort("start_ns", "duration_ns", "kind", descending=[False, True, False]),
+                _outer_first(chosen.pop((file, rank, process))),
                 collections.filter(pl.col("rank").eq_missing(rank)),
                 has_failed,
             )
-            if recording.steps.height:
+            if recording.observed_ns > 0:
                 yield recording
+
+
+def _load(events: pl.LazyFrame, keys: pl.DataFrame) -> dict[tuple[object, ...], pl.DataFrame]:
+    if keys.height == 1:
+        # It can be far larger than a piece, and partitioning would copy it.
+        own = events.filter(pl.col(key).eq_missing(keys[key][0]) for key in _KEY).drop(_KEY)
+        return {keys.row(0): _classified(own).collect(engine="streaming")}
+    return (
+        _classified(events.filter(pl.col("file").is_in(keys["file"].unique().implode())))
+        .join(keys.lazy(), on=_KEY, how="semi", nulls_equal=True)
+        .cast({"file": pl.Categorical})
+        .collect(engine="streaming")
+        .partition_by(_KEY, as_dict=True, include_key=False)
+    )
+
+
+def _outer_first(events: pl.DataFrame) -> pl.DataFrame:
+    """Empties `events` a column at a time, so that they are never in memory twice."""
+    by = pl.arg_sort_by("start_ns", "duration_ns", "kind", descending=[False, True, False])
+    order = events.select(by).to_series()
+    return pl.DataFrame([events.drop_in_place(name).gather(order) for name in events.columns])
 
 
 def _events(tables: Tables) -> pl.LazyFrame:

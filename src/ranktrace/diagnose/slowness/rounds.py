@@ -45,7 +45,7 @@ def matched_calls(tables: Tables, periods: pl.DataFrame) -> pl.DataFrame:
     rounds = _rounds(tables, calls, periods)
     return (
         calls.join_asof(rounds, on="call", check_sortedness=False)
-        .drop_nulls(["round", "round_ns"])
+        .filter(pl.col("round").is_not_null(), pl.col("round_ns") > 0)
         .with_columns(one_clock=one_clock)
     )
 

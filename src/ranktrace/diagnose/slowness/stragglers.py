@@ -43,9 +43,12 @@ class LateRank:
 
 
 def find_late_ranks(
-    tables: Tables, calls: pl.DataFrame, messages: pl.DataFrame, troubled: set[int]
+    tables: Tables, calls: pl.DataFrame, messages: pl.DataFrame, troubled: set[int], idle: set[int]
 ) -> list[LateRank]:
-    """`troubled` ranks have a known cause to be late, so they say nothing about chance."""
+    """`troubled` ranks have a known cause to be late, so they say nothing about chance.
+
+    The profiles of `idle` ranks show a delay of their own, so their lateness is no chance either.
+    """
     if calls.is_empty():
         return []
     # Held against the early half, two ranks that are late together both show.
@@ -59,9 +62,10 @@ def find_late_ranks(
     sound = rounds.filter(~pl.col("rank").is_in(list(troubled)))
     punctual = sound.filter(pl.col("rank").is_in(ranks[: (len(ranks) + 1) // 2].implode()))
     noise = quantile(punctual.group_by("round").agg(_LATE.max())["late"], 0.9)
-    least = max(_SHORTEST_ON_GPU_NS if on_gpu else _SHORTEST_ON_HOST_NS, _ABOVE_NOISE * noise)
-    is_late = pl.max_horizontal(least, _SMALLEST_SHARE * pl.col("round_ns")) <= _LATE
-    suspects = rounds.with_columns(is_late=is_late).filter(
+    above_noise = pl.when(~pl.col("rank").is_in(list(idle))).then(_ABOVE_NOISE * noise)
+    shortest = _SHORTEST_ON_GPU_NS if on_gpu else _SHORTEST_ON_HOST_NS
+    least = pl.max_horizontal(shortest, above_noise, _SMALLEST_SHARE * pl.col("round_ns"))
+    suspects = rounds.with_columns(is_late=least <= _LATE).filter(
         pl.col("is_late").sum().over("rank") >= _FEWEST_ROUNDS
     )
     latest = sound.group_by("round").agg(_LATE.max())
@@ -72,7 +76,7 @@ def find_late_ranks(
         if (
             late.height >= _FEWEST_ROUNDS
             and total(late["late"]) >= _SMALLEST_SHARE * total(own["round_ns"])
-            and (on_gpu or _is_no_accident(late, latest))
+            and (on_gpu or rank in idle or _is_no_accident(late, latest))
         ):
             found[rank] = (own, late)
     return [_describe(rank, own, late, calls, list(found)) for rank, (own, late) in found.items()]

@@ -19,11 +19,11 @@ _EXPLAINED = 0.4
 _RANKS_DESCRIBED = 4
 
 
-def troubled_ranks(symptoms: list[Symptom], ranks: int) -> set[int]:
-    """Those that lose time to a known cause which other ranks are spared."""
+def singled_out(symptoms: list[Symptom], ranks: int) -> set[int]:
+    """The ranks that lose time to a cause which other ranks are spared."""
     by_cause = defaultdict(set)
     for symptom in symptoms:
-        if symptom.rank is not None and symptom.lost_ns and not symptom.is_vague:
+        if symptom.rank is not None and symptom.lost_ns:
             by_cause[symptom.cause].add(symptom.rank)
     return {rank for some in by_cause.values() if len(some) < ranks for rank in some}
 
