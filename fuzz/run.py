@@ -138,6 +138,10 @@ def _fault_of(case, whole):
                 contextlib.redirect_stderr(said),
             ):
                 analyze([case / "files"], case / "out")
+            # The report survives a section that raises, and says so.
+            for line in said.getvalue().splitlines():
+                if "could not be drawn" in line:
+                    return line
     except UsageError:
         pass
     # A panic in polars is no Exception.
