@@ -1,6 +1,10 @@
 import polars as pl
 import pytest
 from support import join
+from support.tables import make_tables
+
+from ranktrace.align.bandwidth import compute_bandwidth
+from ranktrace.store import Tables, TableWriter
 
 
 def measurement(rank, iteration, duration_us, op="all_reduce", **more):
@@ -23,6 +27,20 @@ def test_a_send_and_its_receive_are_one_transfer(tmp_path):
     rows = [measurement(0, 1, 10, "send", peer=1), measurement(1, 1, 500, "recv", peer=0)]
     bandwidth = join.aligned(tmp_path, {"measurement_summary": rows}).get("bandwidth")
     assert bandwidth.select("op", "algbw_gb_s", "busbw_gb_s").rows() == [("send_recv", 2, 2)]
+
+
+def test_groups_of_one_size_on_different_transports_get_a_row_each(tmp_path):
+    links = {"inside": (10_000, ["P2P", "P2P"]), "across": (90_000, ["NET/IB", "NET/IB+P2P"])}
+    case = {"op": "all_reduce", "bytes": 10**6, "nranks": 2, "sources": "nsys", "timed_by": "nsys"}
+    rows = [
+        {**case, "call": call, "group": group, "transfer_ns": time, "transport": transport}
+        for call, (group, (time, transports)) in enumerate(links.items())
+        for transport in transports
+    ]
+    with TableWriter(tmp_path / "out") as out:
+        compute_bandwidth(make_tables(tmp_path / "in", collectives=rows), out)
+    bandwidth = Tables(tmp_path / "out").get("bandwidth")
+    assert bandwidth.select("transport", "time_us").rows() == [("NET/IB+P2P", 90), ("P2P", 10)]
 
 
 def test_a_late_rank_does_not_lower_a_workloads_bandwidth(tmp_path):

@@ -20,66 +20,72 @@ def compute_bandwidth(tables: Tables, out: TableWriter) -> None:
 
 def _probe(tables: Tables) -> pl.DataFrame:
     """A call takes as long as its slowest rank: the root of a broadcast returns early."""
+    if not tables.rows("measurement_summary"):
+        return pl.DataFrame()
+    rows = tables.scan("collectives").filter(_FROM_PROBE).with_columns(op=_OP)
     calls = (
         tables.scan("measurement_summary")
         .filter(~pl.col("warmup").fill_null(False), pl.col("duration_us").is_not_null())
         .with_columns(op=_OP)
         .group_by(*_SIZE, "group", "iteration")
         .agg(time_us=pl.col("duration_us").max())
-        .group_by(_SIZE)
-        .agg(pl.col("time_us").median(), calls=pl.len())
-        .collect()
     )
-    if calls.is_empty():
-        return calls
-    choices = _choices(tables.scan("collectives").filter(_FROM_PROBE).with_columns(op=_OP), _SIZE)
-    return (
-        calls.join(choices, on=_SIZE, how="left", nulls_equal=True)
-        .with_columns(source=pl.lit("probe"))
-        .sort(_SIZE)
-    )
+    return _medians(calls, rows, _SIZE).with_columns(source=pl.lit("probe"))
 
 
 def _other_workloads(tables: Tables) -> pl.DataFrame:
     """Time spent waiting for a late rank says nothing of the links, so only transfer counts."""
-    size = ("source", *_SIZE)
     rows = (
         tables.scan("collectives")
         .filter(pl.col("transfer_ns").is_not_null(), pl.col("bytes") > 0, pl.col("nranks") > 1)
         .filter(~_FROM_PROBE, pl.col("op") != "barrier")
         .with_columns(op=_OP, source="timed_by")
     )
-    calls = (
-        rows.group_by("call")
-        .agg(
-            pl.col("source", "op", "dtype", "nranks").min(),
-            # The ranks of an uneven all-to-all send different amounts.
-            pl.col("bytes").mean().round().cast(pl.Int64),
-            time_us=pl.col("transfer_ns").max() / 1e3,
-        )
-        .group_by(size)
+    if rows.head(1).collect().is_empty():
+        return pl.DataFrame()
+    calls = rows.group_by("call").agg(
+        pl.col("source", "op", "dtype", "nranks", "group").min(),
+        # The ranks of an uneven all-to-all send different amounts.
+        pl.col("bytes").mean().round().cast(pl.Int64),
+        time_us=pl.col("transfer_ns").max() / 1e3,
+    )
+    return _medians(calls, rows, ("source", *_SIZE))
+
+
+def _medians(calls: pl.LazyFrame, rows: pl.LazyFrame, size: tuple[str, ...]) -> pl.DataFrame:
+    """Groups on NVLink and on a network stay apart: a median over both describes neither."""
+    transports = _transports(rows)
+    key = (*size, "transport")
+    medians = (
+        calls.join(transports.lazy(), on="group", how="left", nulls_equal=True)
+        .group_by(key)
         .agg(pl.col("time_us").median(), calls=pl.len())
         .collect(engine="streaming")
     )
-    if calls.is_empty():
-        return calls
-    return calls.join(_choices(rows, size), on=size, how="left", nulls_equal=True).sort(size)
-
-
-def _choices(rows: pl.LazyFrame, by: tuple[str, ...]) -> pl.DataFrame:
-    """What NCCL chose for these calls; several choices are joined by +."""
-    words = pl.col("algorithm", "protocol", "transport")
-    return (
-        rows.select(*by, words, "channels")
+    choices = (
+        rows.select(*size, "group", "algorithm", "protocol", "channels")
         .unique()
         .collect(engine="streaming")
-        .group_by(by)
+        .join(transports, on="group", how="left", nulls_equal=True)
+        .group_by(key)
         .agg(
-            words.drop_nulls().str.split("+").explode().drop_nulls().unique().sort().str.join("+"),
+            _all_of("algorithm"),
+            _all_of("protocol"),
             channels=pl.when(pl.col("channels").n_unique() == 1).then(pl.col("channels").first()),
         )
-        .with_columns(words.replace("", None))
     )
+    return medians.join(choices, on=key, how="left", nulls_equal=True).sort(key)
+
+
+def _transports(rows: pl.LazyFrame) -> pl.DataFrame:
+    """Of each group: its ranks can each use another."""
+    used = rows.select("group", "transport").unique().collect(engine="streaming")
+    return used.group_by("group").agg(_all_of("transport"))
+
+
+def _all_of(column: str) -> pl.Expr:
+    words = pl.col(column).drop_nulls().str.split("+").explode().drop_nulls()
+    return words.unique().sort().str.join("+").replace("", None)
 
 
 def _nccl_tests(tables: Tables) -> pl.DataFrame:

@@ -104,7 +104,11 @@ def _call_times(scan: Scan) -> Iterator[pl.DataFrame]:
     yield (
         scan("bandwidth")
         .filter(source != "nccl_tests")
-        .select("run", "source", *size, "time_us", metric=metric)
+        # One time a launch, also where its groups use several transports.
+        .with_columns(pl.col("calls").fill_null(1))
+        .group_by("run", "source", *size, maintain_order=True)
+        .agg(time_us=(pl.col("time_us") * pl.col("calls")).sum() / pl.col("calls").sum())
+        .with_columns(metric=metric)
         .collect()
     )
     launch, case = ("run", "file", "test"), (*size, "placement", "bus_factor")

@@ -18,7 +18,7 @@ from ranktrace.publish.sanitize.allowlist import HIDDEN
 
 Row = Mapping[str, Any]
 
-_CURVE = ("debug_config", "variant", "source", "dtype", "nranks", "placement")
+_CURVE = ("debug_config", "variant", "source", "dtype", "nranks", "placement", "transport")
 _CHOICE = ("algorithm", "protocol")
 _MOST_OPERATIONS = 10
 _MOST_CURVES = 80
