@@ -141,7 +141,8 @@ class Supervisor:
         return (
             patience_s is not None
             and self._progress.quiet_s(now) >= patience_s
-            and sum(beat["steps"] > 0 for beat in beats) == self._launch.world_size
+            # Not all: a rank can seize the GIL before it has reported its first step.
+            and any(beat["steps"] for beat in beats)
             and not all(beat["ended"] for beat in beats)
         )
 

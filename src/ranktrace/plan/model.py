@@ -39,7 +39,7 @@ class Launch(msgspec.Struct, kw_only=True):
     srun_args: list[str]
     timeout_s: float
     stall_s: float
-    # For the lab: once every rank has taken a step, a pause this long ends the run as hung.
+    # For the lab: once steps are being taken, a pause this long ends the run as hung.
     give_up_s: float | None = None
     env: dict[str, str | None]
     flight_recorder_entries: int
