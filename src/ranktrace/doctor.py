@@ -30,7 +30,8 @@ class Item:
 
 
 def examine(config: Config) -> Iterator[Item]:
-    has_slurm = shutil.which("sbatch") is not None
+    partitions = _partitions()
+    has_slurm = bool(partitions)
     try:
         launches = expand(config, Path("results"), has_slurm)
     except UsageError as error:
@@ -52,11 +53,7 @@ def examine(config: Config) -> Iterator[Item]:
         yield Item("missing", "nsys", programs.HOW_TO_GET_NSYS)
     reason = ebpf.availability()
     yield Item("missing" if reason else "ok", "ebpf", reason or "bpftrace can attach probes")
-    yield from (
-        _cluster(config)
-        if has_slurm
-        else [Item("missing", "Slurm", "no sbatch on PATH: campaigns run on this machine")]
-    )
+    yield from _cluster(config, partitions)
 
 
 def _workers(launch: Launch, has_slurm: bool) -> Iterator[Item]:
@@ -90,17 +87,19 @@ def _workers(launch: Launch, has_slurm: bool) -> Iterator[Item]:
         )
 
 
-def _cluster(config: Config) -> Iterator[Item]:
-    if lacking := [
-        name for name in ("srun", "squeue", "sinfo", "scancel") if not shutil.which(name)
-    ]:
-        yield Item("broken", "Slurm", f"sbatch is here, but not {', '.join(lacking)}")
-        return
-    rows = [
-        line.split("|") for line in ask(["sinfo", "--noheader", "--format=%P|%D|%G"]).splitlines()
+def _partitions() -> list[list[str]]:
+    """Name, node count and GPUs. Empty if there is no cluster, or it does not answer."""
+    if not all(map(shutil.which, ("sbatch", "srun", "squeue", "scancel"))):
+        return []
+    return [
+        row.split("|") for row in ask(["sinfo", "--noheader", "--format=%P|%D|%G"]).splitlines()
     ]
+
+
+def _cluster(config: Config, rows: list[list[str]]) -> Iterator[Item]:
     if not rows:
-        yield Item("broken", "Slurm", "the controller does not answer: try `scontrol ping`")
+        why = "`sinfo` gets no answer" if shutil.which("sbatch") else "no sbatch on PATH"
+        yield Item("missing", "Slurm", f"{why}: campaigns run on this machine")
         return
     yield Item("ok", "Slurm", ask(["sbatch", "--version"]).strip())
     wanted = config.slurm.partition
