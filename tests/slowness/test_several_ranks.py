@@ -101,6 +101,17 @@ def test_a_cause_that_explains_a_late_rank_replaces_straggler(tmp_path, cause, e
     assert (finding.cause, finding.ranks, finding.waiting_ranks) == (cause, [1], [0, 2, 3])
 
 
+def test_two_ranks_that_take_turns_at_being_late_each_keep_their_cause(tmp_path):
+    def trouble(process, step):
+        if process.rank == 0 and step % 4 == 0:
+            process.pause("chores", 100)
+        if process.rank == 1 and step % 3 == 1:
+            process.collect(70)
+
+    found = train(trouble, ranks=2, steps=40).findings(tmp_path)
+    assert verdicts(found) == [("gc_pause", [1]), ("host_stall", [0])]
+
+
 def test_a_cause_that_all_ranks_share_does_not_explain_a_late_one(tmp_path):
     job = train(lambda p, step: (p.fetch(30), late(30)(p, step)))
     assert verdicts(job.findings(tmp_path)) == [

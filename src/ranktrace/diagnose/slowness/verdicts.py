@@ -65,7 +65,7 @@ def _is_shared(symptom: Symptom, symptoms: list[Symptom], straggler: LateRank) -
         if (other.cause, other.activity) == (symptom.cause, symptom.activity)
         and other.share >= 0.7 * symptom.share
     }
-    return alike >= set(straggler.waiting)
+    return bool(straggler.waiting) and alike >= set(straggler.waiting)
 
 
 def _of_symptoms(tables: Tables, same: list[Symptom], late: dict[int, LateRank]) -> Finding:
