@@ -12,6 +12,11 @@ from support.needs import ROOT
 from ranktrace.worker.session import SPEC_VARIABLE
 
 CONFIG = "lab: {seed: 37, cases: 4, causes: [hang, mismatch, crash], exercises: false}"
+# How a run ended is observed, as for any job: by the launcher, by Python and by Gloo.
+OBSERVED = (
+    *('"status":"hang"', '"status":"crash"', "Segmentation fault"),
+    *("remote worker hanging", "remote worker crashing", "collective mismatch in your code"),
+)
 
 
 @pytest.fixture(scope="module")
@@ -46,14 +51,9 @@ def test_what_diagnosis_reads_gives_no_case_away(folder):
     for path in files:
         content = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
         text = f"{path.relative_to(folder)} {content.decode(errors='replace')}"
-        # How a run ended is observed, as for any job: by the launcher, Python and Gloo.
-        for observed in (
-            '"status":"hang"',
-            '"status":"crash"',
-            "Segmentation fault",
-            "worker hanging",
-        ):
-            text = text.replace('": "', '":"').replace(observed, "")
+        text = text.replace('": "', '":"')
+        for observed in OBSERVED:
+            text = text.replace(observed, "")
         assert TELLING.findall(text) == [], path
         assert "private/key" not in text and "private/cues" not in text
 
