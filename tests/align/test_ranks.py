@@ -47,8 +47,9 @@ def second_file(view, **changes):
 
 
 def test_of_two_files_that_claim_a_rank_one_is_joined_and_both_are_named(tmp_path):
-    trace = join.trace(CALLS)
-    tables = join.aligned(tmp_path, join.job_tables(), trace, second_file(join.trace(CALLS[:12])))
+    # In a job with subgroups, kernels are matched across ranks only if they name their group.
+    trace, rival = (join.trace(c, tells=("dtype", "bytes", "group")) for c in (CALLS, CALLS[:12]))
+    tables = join.aligned(tmp_path, join.job_tables(), trace, second_file(rival))
 
     status, detail = join.checks(tables)["ranks_claimed_once"]
     assert status == "fail"
