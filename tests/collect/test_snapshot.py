@@ -6,6 +6,7 @@ import pickle
 import signal
 import subprocess
 import sys
+import time
 import uuid
 from types import SimpleNamespace
 
@@ -189,6 +190,8 @@ def test_the_pipe_gives_a_whole_new_dump_that_analyze_blames_the_right_rank_from
     (job.folder / "serve").touch()
     wait_until(lambda: len(list(job.folder.glob("serving*"))) == 2)
 
+    # A wait of under five seconds is not called a hang.
+    time.sleep(5.5)
     first = take(out, job.pid)
     dumps = [pickle.loads((first / "flight" / f"rank_{rank}").read_bytes()) for rank in (0, 1)]
     assert [len(dump["entries"]) for dump in dumps] == [3, 2]
