@@ -191,6 +191,8 @@ def test_in_a_campaign_events_become_spans_once(tmp_path, monkeypatch):
 
 
 def test_a_spike_of_memory_and_a_profiler_that_was_never_stopped(tmp_path):
+    # A child inherits some counters from its parent, and this one has held more than the spike.
+    assert len(b"x" * 400_000_000)
     source = """
     import sys
     from ranktrace import Profiler

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import resource
 from typing import Any
 
-from .memory import peak_between, read_rss, read_vram, started_cuda
+from .memory import peak_between, read_rss, read_rss_counter, read_vram, started_cuda
 
 
 class MemoryMeter:
     def __init__(self) -> None:
-        self._rss, self._rss_counter, self._vram = read_rss(), _rss_counter(), read_vram()
+        self._rss, self._rss_counter, self._vram = read_rss(), read_rss_counter(), read_vram()
         self.rss_peak: int | None = None
         self.vram_peak: int | None = None
 
@@ -18,7 +17,7 @@ class MemoryMeter:
         rss = read_rss()
         if rss is not None:
             self.rss_peak = max(
-                self._rss or 0, peak_between(rss, _rss_counter(), self._rss_counter)
+                self._rss or 0, peak_between(rss, read_rss_counter(), self._rss_counter)
             )
         for device, now in read_vram().items():
             then = self._vram.get(device)
@@ -70,7 +69,3 @@ class DeviceTimer:
         event = self._cuda.Event(enable_timing=True)
         event.record(self._stream)
         return event
-
-
-def _rss_counter() -> int:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024

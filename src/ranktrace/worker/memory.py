@@ -60,6 +60,14 @@ def read_rss() -> int | None:
         return None
 
 
+def read_rss_counter() -> int:
+    """The most that this process has held. `getrusage` would start at its parent's figure."""
+    try:
+        return int(Path("/proc/self/status").read_bytes().split(b"VmHWM:")[1].split()[0]) * 1024
+    except (OSError, IndexError):
+        return 0
+
+
 def peak_between(current: int, counter: int, counter_before: int) -> int:
     """The most that is known to have been held since an earlier reading.
 

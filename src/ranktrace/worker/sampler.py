@@ -5,13 +5,12 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
-import resource
 import threading
 import time
 from collections.abc import Sequence
 from typing import Any, Callable, NamedTuple
 
-from .memory import PAGE_BYTES, Vram, peak_between, read_vram
+from .memory import PAGE_BYTES, Vram, peak_between, read_rss_counter, read_vram
 
 # Positions in /proc/<pid>/stat after the command name, which can itself hold spaces.
 _THREADS_FIELD = 17
@@ -159,7 +158,7 @@ class Sampler:
             cpu_ns=time.process_time_ns(),
             run_queue_ns=int(schedstat[1]) if has_schedstat else None,
             rss=int(stat[_RSS_FIELD]) * PAGE_BYTES if has_stat else None,
-            rss_counter=resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
+            rss_counter=read_rss_counter(),
             threads=int(stat[_THREADS_FIELD]) - 1 if has_stat else None,  # less the sampler
             vram=vram,
         )
