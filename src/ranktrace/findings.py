@@ -6,7 +6,8 @@ from typing import Any, Literal
 
 import msgspec
 
-Cause = Literal[
+# What goes wrong while a job runs. The fault lab can inject each of these.
+RuntimeCause = Literal[
     "hang",
     "mismatch",
     "crash",
@@ -18,8 +19,10 @@ Cause = Literal[
     "gc_pause",
     "cpu_contention",
     "memory_growth",
-    "misconfiguration",
 ]
+Cause = Literal[RuntimeCause, "misconfiguration"]
+# These end a job. The others cost it time.
+FAILURE_CAUSES: tuple[Cause, ...] = ("hang", "mismatch", "crash")
 Confidence = Literal["high", "medium", "low"]
 
 

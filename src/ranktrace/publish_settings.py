@@ -7,6 +7,16 @@ import re
 from pydantic import BaseModel, ConfigDict, field_validator
 
 
+def usable_pattern(pattern: str) -> str:
+    try:
+        compiled = re.compile(pattern)
+    except (re.error, RecursionError, OverflowError) as error:
+        raise ValueError(f"{pattern!r} is not a regular expression: {error}") from None
+    if compiled.search(""):
+        raise ValueError(f"{pattern!r} matches empty text, and so would match everywhere")
+    return pattern
+
+
 class PublishSettings(BaseModel):
     """What is hidden from, or let into, the public folder. Changing it relaunches nothing."""
 
@@ -30,11 +40,4 @@ class PublishSettings(BaseModel):
     @field_validator("patterns")
     @classmethod
     def _usable_patterns(cls, patterns: list[str]) -> list[str]:
-        for pattern in patterns:
-            try:
-                compiled = re.compile(pattern)
-            except (re.error, RecursionError, OverflowError) as error:
-                raise ValueError(f"{pattern!r} is not a regular expression: {error}") from None
-            if compiled.search(""):
-                raise ValueError(f"{pattern!r} matches empty text, and so would match everywhere")
-        return patterns
+        return [usable_pattern(pattern) for pattern in patterns]

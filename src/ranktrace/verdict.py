@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from ranktrace.findings import Finding
-from ranktrace.plan.model import SUCCESSES
+from ranktrace.findings import FAILURE_CAUSES, Finding
 from ranktrace.results_folder import ResultsFolder
+from ranktrace.statuses import SUCCESSES
 
 if TYPE_CHECKING:
     from ranktrace.evidence import RunEvidence
@@ -74,7 +74,7 @@ def judge(runs: Sequence[RunEvidence], required: dict[str, list[str]] | None = N
             if status in ("partial", "failed"):
                 notes.append(f"Input {name} is {status}: {detail}")
     findings = [finding for run in runs for finding in run.findings]
-    findings.sort(key=lambda finding: finding.cause not in ("hang", "mismatch", "crash"))
+    findings.sort(key=lambda finding: finding.cause not in FAILURE_CAUSES)
     return Verdict(findings, list(dict.fromkeys(failures)), list(dict.fromkeys(notes)))
 
 

@@ -9,10 +9,8 @@ from typing import Any
 import polars as pl
 
 from ranktrace.compare.timings import Case, Scan, times_by_run
-from ranktrace.findings import Finding
-from ranktrace.plan.model import SUCCESSES
-
-FAILURE_CAUSES = ("hang", "mismatch", "crash")
+from ranktrace.findings import FAILURE_CAUSES, Finding
+from ranktrace.statuses import has_failed
 
 
 @dataclass
@@ -26,7 +24,7 @@ class Run:
 
     @property
     def has_failed(self) -> bool:
-        return self.status not in (None, *SUCCESSES)
+        return has_failed(self.status)
 
     @property
     def counts(self) -> bool:

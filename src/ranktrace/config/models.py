@@ -7,7 +7,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
 from ranktrace.config.values import Choices, Name, Size, Text, Variable, spelt_dtype, spelt_op
-from ranktrace.publish_settings import PublishSettings
+from ranktrace.findings import RuntimeCause
+from ranktrace.publish_settings import PublishSettings, usable_pattern
 
 Count = Annotated[int, Field(ge=1)]
 CountOrZero = Annotated[int, Field(ge=0)]
@@ -28,19 +29,6 @@ Op = Annotated[
 Dtype = Annotated[
     Literal["float32", "float16", "bfloat16", "float64", "int8", "uint8", "int32", "int64"],
     BeforeValidator(spelt_dtype),
-]
-LabCause = Literal[
-    "hang",
-    "mismatch",
-    "crash",
-    "straggler",
-    "slow_link",
-    "input_starvation",
-    "op_storm",
-    "host_stall",
-    "gc_pause",
-    "cpu_contention",
-    "memory_growth",
 ]
 Lowercase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 
@@ -159,9 +147,7 @@ class Stages(Section):
     @field_validator("pattern")
     @classmethod
     def _compiles(cls, pattern: str | None) -> str | None:
-        if pattern is not None:
-            PublishSettings._usable_patterns([pattern])
-        return pattern
+        return None if pattern is None else usable_pattern(pattern)
 
 
 class Cprofile(Section):
@@ -196,7 +182,7 @@ class Slurm(Section):
 class Lab(Section):
     seed: int = 0
     cases: CountOrZero = 16
-    causes: Choices[LabCause] = []
+    causes: Choices[RuntimeCause] = []
     exercises: bool = True
 
     @model_validator(mode="after")

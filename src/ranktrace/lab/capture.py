@@ -10,7 +10,7 @@ import msgspec
 from ranktrace.bundle import BUNDLE
 from ranktrace.config.models import FlightRecorder, Stages, TorchProfiler
 from ranktrace.files import write_whole
-from ranktrace.lab.faults import FAILURES
+from ranktrace.findings import FAILURE_CAUSES
 from ranktrace.lab.model import Answer, Case, LabFolder
 from ranktrace.lab.network import NoNamespacesError, namespaces
 from ranktrace.launch.run import run_launch, say
@@ -92,7 +92,7 @@ def _launch(case: Case, folder: LabFolder) -> Launch:
         srun_args=[],
         timeout_s=_DEADLINE_S,
         stall_s=_DEADLINE_S,
-        give_up_s=_GIVE_UP_S if any(f.cause in FAILURES for f in case.faults) else None,
+        give_up_s=_GIVE_UP_S if any(f.cause in FAILURE_CAUSES for f in case.faults) else None,
         env={"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""},
         flight_recorder_entries=FlightRecorder().buffer_size,
         instruments={

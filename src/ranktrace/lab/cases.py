@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from itertools import count, islice
 from random import Random
 
-from ranktrace.findings import Cause
-from ranktrace.lab.faults import FAILURES, MAKERS, Draw
+from ranktrace.findings import FAILURE_CAUSES, Cause
+from ranktrace.lab.faults import MAKERS, Draw
 from ranktrace.lab.model import Case, Layout
 
 _STEPS = 32
@@ -56,6 +56,6 @@ def _case(name: str, random: Random, cause: Cause | None, allowed: list[Cause]) 
     first, second = random.sample(range(case.world_size), 2)
     case.faults.append(MAKERS[cause](Draw(random, case, first)))
     others = [other for other in _SECOND_CAUSES if other != cause and other in allowed]
-    if cause not in FAILURES and others and random.random() < _TWO_FAULTS:
+    if cause not in FAILURE_CAUSES and others and random.random() < _TWO_FAULTS:
         case.faults.append(MAKERS[random.choice(others)](Draw(random, case, second)))
     return case

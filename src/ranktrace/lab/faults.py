@@ -11,8 +11,6 @@ from random import Random
 from ranktrace.findings import Cause
 from ranktrace.lab.model import Case, Cue, Fault
 
-FAILURES: tuple[Cause, ...] = ("hang", "mismatch", "crash")
-
 _FOR_EVER_MS = 3_600_000
 _MISMATCHES = {
     "larger tensor": "longer",

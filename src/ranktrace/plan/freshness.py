@@ -11,9 +11,10 @@ from typing import Any
 
 import msgspec
 
-from ranktrace.plan.model import SUCCESSES, Launch, Receipt
+from ranktrace.plan.model import Launch, Receipt
 from ranktrace.plan.software import driver_version
 from ranktrace.results_folder import ResultsFolder
+from ranktrace.statuses import has_failed
 
 _HARDWARE = ("partition", "gpus_per_node", "cpus_per_node")
 
@@ -26,7 +27,7 @@ def receipt_name(
     if not paths:
         return "1.json"
     receipt = msgspec.json.decode(paths[-1].read_bytes(), type=Receipt)
-    failed = receipt.status not in SUCCESSES or bool({*receipt.lacked} & {*launch.required})
+    failed = has_failed(receipt.status) or bool({*receipt.lacked} & {*launch.required})
     # A launch that succeeded would have gone the same way with more time or memory.
     other_limits = receipt.deadlines != (launch.timeout_s, launch.stall_s) or (
         slurm is not None and slurm != receipt.slurm

@@ -8,9 +8,7 @@ from typing import Any, Literal
 import msgspec
 
 from ranktrace.results_folder import ResultsFolder
-
-Status = Literal["ok", "stopped", "timeout", "hang", "crash"]
-SUCCESSES = ("ok", "stopped")
+from ranktrace.statuses import Status as Status
 
 
 class Program(msgspec.Struct, kw_only=True):

@@ -9,12 +9,11 @@ from ranktrace.publish.compared.wording import comparison_verdict
 from ranktrace.publish.markdown import counted, ranks
 from ranktrace.publish.published import Published
 from ranktrace.results import RunEntry
-
-_SUCCESSES = (None, "ok", "stopped")
+from ranktrace.statuses import has_failed
 
 
 def failed_runs(published: Published) -> list[RunEntry]:
-    return [run for run in published.manifest.runs if run.status not in _SUCCESSES]
+    return [run for run in published.manifest.runs if has_failed(run.status)]
 
 
 def failed_checks(published: Published) -> pl.DataFrame:

@@ -14,6 +14,7 @@ from ranktrace.diagnose.failures.job import Job
 from ranktrace.diagnose.failures.mismatch import find_mismatches
 from ranktrace.diagnose.failures.named import find_named_absence, find_unlike_models
 from ranktrace.findings import Finding
+from ranktrace.statuses import SUCCESSES
 from ranktrace.store import Tables
 
 
@@ -21,7 +22,7 @@ def find_failures(tables: Tables) -> list[Finding]:
     """A mismatch explains the hang or the abort after it, and a death the waiting after it."""
     job = Job(tables)
     mismatches = find_mismatches(job)
-    if job.status in ("ok", "stopped"):
+    if job.status in SUCCESSES:
         return mismatches
     if mismatches:
         return mismatches + find_crashes(job, after_mismatch=True)

@@ -8,14 +8,13 @@ from typing import Any
 
 import polars as pl
 
-from ranktrace.findings import Finding
+from ranktrace.findings import FAILURE_CAUSES, Finding
 from ranktrace.publish import markdown
 from ranktrace.publish.plots import colours
 from ranktrace.publish.plots.standstill import LONGEST_QUEUE, Party, Queued, Stop, standstill
 from ranktrace.publish.published import Published
 from ranktrace.publish.report.blocks import Block, Figure, Note
 from ranktrace.publish.report.choosing import choose_runs, in_run, runs_left_out
-from ranktrace.publish.report.findings import FAILURES
 
 Row = Mapping[str, Any]
 
@@ -32,7 +31,7 @@ class _Place:
 
 
 def stops(published: Published) -> Iterator[Block]:
-    failures = [finding for finding in published.findings if finding.cause in FAILURES]
+    failures = [finding for finding in published.findings if finding.cause in FAILURE_CAUSES]
     failed = {finding.run: None for finding in failures}
     runs, drawn = choose_runs(published, failed), 0
     for run in runs:

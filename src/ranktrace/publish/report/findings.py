@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ranktrace.findings import Finding
+from ranktrace.findings import FAILURE_CAUSES, Finding
 from ranktrace.publish.markdown import counted, ranks
 from ranktrace.publish.plots.canvas import shorten
 from ranktrace.publish.plots.scales import duration
@@ -14,14 +14,12 @@ from ranktrace.publish.published import Published
 from ranktrace.publish.report.blocks import Block, Heading, grid
 from ranktrace.publish.report.choosing import file_of, in_run
 
-FAILURES = ("hang", "mismatch", "crash")
-
 _MOST_FINDINGS = 20
 _MOST_ROWS = 16
 _LONGEST_PARAGRAPH = 2000
 # The sections that picture a cause.
 _PICTURED_IN = {
-    **dict.fromkeys(FAILURES, ("stopped",)),
+    **dict.fromkeys(FAILURE_CAUSES, ("stopped",)),
     "slow_link": ("bandwidth", "topology"),
     "misconfiguration": ("topology",),
     "memory_growth": ("stages",),
