@@ -146,7 +146,7 @@ def test_ordinary_names_garble_nothing():
     assert scrub_all(make_sanitizer(**ORDINARY), evidence) == evidence
 
 
-@pytest.mark.parametrize(("number", "host"), enumerate(ORDINARY["host"], 1))
+@pytest.mark.parametrize(("number", "host"), list(enumerate(ORDINARY["host"], 1)))
 def test_an_ordinary_name_is_hidden_where_a_host_stands(number, host):
     lines = ["{}:7:7 [0] NCCL INFO x", "hostname={}", "root@{}", "died on host {}."]
     assert scrub_all(make_sanitizer(**ORDINARY), [line.format(host) for line in lines]) == [
