@@ -30,3 +30,8 @@ class Published:
     def rows(self, table: str) -> int:
         entry = self.manifest.tables.get(table)
         return entry.rows if entry else 0
+
+    def file(self, table: str) -> str:
+        """Its path in the folder; empty if it is absent."""
+        entry = self.manifest.tables.get(table)
+        return entry.file if entry else ""

@@ -12,7 +12,13 @@ from ranktrace.publish import markdown, scorecard
 from ranktrace.publish.compared import sections as compared
 from ranktrace.publish.markdown import bullets, counted, table, text
 from ranktrace.publish.published import Published
-from ranktrace.publish.verdict import failed_checks, failed_runs, verdict
+from ranktrace.publish.verdict import (
+    damaged_inputs,
+    failed_checks,
+    failed_runs,
+    incomplete_instruments,
+    verdict,
+)
 
 # A section yields blocks of Markdown. One that yields none is left out with its heading.
 Section = Callable[[Published], Iterator[str]]
@@ -65,7 +71,7 @@ def _verdict(published: Published) -> Iterator[str]:
         yield bullets(items, _MOST_ITEMS, "manifest.json")
     if items := _grouped(published, failed_checks(published), "check"):
         yield "### Failed checks"
-        yield bullets(items, _MOST_ITEMS, _file(published, "checks"))
+        yield bullets(items, _MOST_ITEMS, published.file("checks"))
 
 
 def _finding(finding: Finding, name_run: bool) -> Iterator[str]:
@@ -124,7 +130,7 @@ def _bandwidth(published: Published) -> Iterator[str]:
         ]
         for row in shown.iter_rows(named=True)
     ]
-    file = _file(published, "bandwidth")
+    file = published.file("bandwidth")
     yield table(header, cells, _MOST_ROWS, file)
     if medians.height > _MOST_ROWS:
         yield f"These {_MOST_ROWS} of {medians.height:,} took the most time. See `{file}`."
@@ -145,23 +151,16 @@ def _not_available(published: Published) -> Iterator[str]:
     checks = published.scan("checks").filter(pl.col("status") == "not_available").collect()
     if items := _grouped(published, checks, "check"):
         yield "Checks that could not be made:"
-        yield bullets(items, _MOST_ITEMS, _file(published, "checks"))
-    # A rank's last report holds.
-    instruments = (
-        published.scan("instruments")
-        .unique(["run", "instrument", "rank", "host"], keep="last", maintain_order=True)
-        .filter(pl.col("status") != "ok")
-        .collect()
-    )
+        yield bullets(items, _MOST_ITEMS, published.file("checks"))
+    instruments = incomplete_instruments(published)
     named = instruments.with_columns(instrument=pl.format("{} ({})", "instrument", "status"))
     if items := _grouped(published, named, "instrument"):
         yield "Instruments that did not deliver in full:"
-        yield bullets(items, _MOST_ITEMS, _file(published, "instruments"))
+        yield bullets(items, _MOST_ITEMS, published.file("instruments"))
     several = len(published.manifest.runs) > 1
     items = [
         _reason(text(f"{file.name}{f' of {file.run}' * several} ({file.status})"), file.detail)
-        for file in published.manifest.inputs
-        if file.status in ("partial", "failed")
+        for file in damaged_inputs(published)
     ]
     if items:
         yield "Inputs that could not be read in full:"
@@ -208,11 +207,6 @@ def _grouped(published: Published, rows: pl.DataFrame, label: str) -> list[str]:
 
 def _reason(subject: str, detail: str | None) -> str:
     return f"**{subject}**: {text(detail, 400)}" if detail else f"**{subject}**"
-
-
-def _file(published: Published, name: str) -> str:
-    entry = published.manifest.tables.get(name)
-    return entry.file if entry else ""
 
 
 SECTIONS: tuple[tuple[str, Section], ...] = (

@@ -8,7 +8,7 @@ from ranktrace.publish import scorecard
 from ranktrace.publish.compared.wording import comparison_verdict
 from ranktrace.publish.markdown import counted, ranks
 from ranktrace.publish.published import Published
-from ranktrace.results import RunEntry
+from ranktrace.results import InputEntry, RunEntry
 from ranktrace.statuses import has_failed
 
 
@@ -18,6 +18,20 @@ def failed_runs(published: Published) -> list[RunEntry]:
 
 def failed_checks(published: Published) -> pl.DataFrame:
     return published.scan("checks").filter(pl.col("status") == "fail").collect()
+
+
+def incomplete_instruments(published: Published) -> pl.DataFrame:
+    """A rank's last report holds."""
+    return (
+        published.scan("instruments")
+        .unique(["run", "instrument", "rank", "host"], keep="last", maintain_order=True)
+        .filter(pl.col("status") != "ok")
+        .collect()
+    )
+
+
+def damaged_inputs(published: Published) -> list[InputEntry]:
+    return [file for file in published.manifest.inputs if file.status in ("partial", "failed")]
 
 
 def verdict(published: Published) -> tuple[str, str]:
@@ -57,6 +71,6 @@ def _gaps(published: Published) -> list[str]:
         gaps.append("No collective was timed on several ranks, so a slow rank would not show.")
     if not any(run.status for run in published.manifest.runs):
         gaps.append("The files do not say how the job ended.")
-    if damaged := sum(file.status in ("partial", "failed") for file in published.manifest.inputs):
+    if damaged := len(damaged_inputs(published)):
         gaps.append(f"{counted(damaged, 'input')} could not be read in full.")
     return gaps

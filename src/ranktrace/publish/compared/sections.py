@@ -36,13 +36,13 @@ def overhead(published: Published) -> Iterator[str]:
         ]
         for row in rows.iter_rows(named=True)
     ]
-    yield table(header, cells, _MOST_ROWS, _file(published, "overhead"))
+    yield table(header, cells, _MOST_ROWS, published.file("overhead"))
     if (rows["slowdown_pct"].is_not_null() & rows["slowdown_low_pct"].is_null()).any():
         yield "A slowdown without an interval may be noise: raise `repeats` to tell."
 
 
 def ranking(published: Published) -> Iterator[str]:
-    rows, file = published.scan("ranking").collect(), _file(published, "ranking")
+    rows, file = published.scan("ranking").collect(), published.file("ranking")
     if lines := wording.winners(rows):
         yield bullets([text(line) for line in lines], _MOST_ROWS, file)
     is_alone = pl.col("verdict") == "alone"
@@ -75,9 +75,7 @@ def correctness(published: Published) -> Iterator[str]:
     rows = _comparison(published, "correctness")
     faults = rows.filter(wording.IS_FAULT)["cause"]
     if len(faults):
-        yield bullets(
-            [text(cause) for cause in faults], _MOST_ITEMS, _file(published, "comparison")
-        )
+        yield bullets([text(cause) for cause in faults], _MOST_ITEMS, published.file("comparison"))
     cells = [
         [
             str(metric).replace("_", " ").capitalize(),
@@ -114,7 +112,7 @@ def path(published: Published) -> Iterator[str]:
     ]
     if cells:
         header = ["What", "Operation", "Sizes", "BASE", "NEW", "Only in"]
-        yield table(header, cells, _MOST_ROWS, _file(published, "comparison"))
+        yield table(header, cells, _MOST_ROWS, published.file("comparison"))
     rest = rows.filter(~pl.col("metric").is_in(differing["metric"].to_list()))
     for label, verdict in (("Unchanged", "same"), ("Hidden on both sides", "inconclusive")):
         names = rest.filter(pl.col("verdict") == verdict)["metric"].unique(maintain_order=True)
@@ -123,7 +121,7 @@ def path(published: Published) -> Iterator[str]:
 
 
 def speed(published: Published) -> Iterator[str]:
-    rows, file = _comparison(published, "speed"), _file(published, "comparison")
+    rows, file = _comparison(published, "speed"), published.file("comparison")
     several = rows["run"].n_unique() > 1
     times = rows.filter(wording.IS_COMPARED).sort(
         pl.col("verdict").cast(pl.Enum(_WORST_FIRST)), maintain_order=True
@@ -166,8 +164,3 @@ def speed(published: Published) -> Iterator[str]:
 
 def _comparison(published: Published, aspect: str) -> pl.DataFrame:
     return published.scan("comparison").filter(pl.col("aspect") == aspect).collect()
-
-
-def _file(published: Published, name: str) -> str:
-    entry = published.manifest.tables.get(name)
-    return entry.file if entry else ""

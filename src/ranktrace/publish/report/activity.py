@@ -16,7 +16,6 @@ from ranktrace.publish.report.choosing import (
     choose_runs,
     culprits,
     extremes,
-    file_of,
     in_run,
     runs_left_out,
 )
@@ -78,7 +77,7 @@ def breakdown(published: Published) -> Iterator[Block]:
         own = own.sort(measure, descending=True, nulls_last=True, maintain_order=True).head(_TOP)
         cells = [[shorten(name or "", 110), *rest] for name, *rest in own.select(*columns).rows()]
         title += in_run(published, run)
-        yield grid(list(columns.values()), cells, title=title, file=file_of(published, table))
+        yield grid(list(columns.values()), cells, title=title, file=published.file(table))
 
 
 def _gpu_time(published: Published) -> Iterator[Block]:

@@ -13,7 +13,6 @@ from ranktrace.publish.plots.colours import SERIES
 from ranktrace.publish.plots.lines import Curve, Sample, against_size
 from ranktrace.publish.published import Published
 from ranktrace.publish.report.blocks import Block, Figure, Note, grid
-from ranktrace.publish.report.choosing import file_of
 from ranktrace.publish.sanitize.allowlist import HIDDEN
 
 Row = Mapping[str, Any]
@@ -211,6 +210,4 @@ def choices(published: Published) -> Iterator[Block]:
     ]
     if cells:
         header = ["Operation", "Ranks", "From", "To", "Algorithm", "Protocol", "Transport"]
-        yield grid(
-            [*header, "Calls, over all ranks"], cells, file=file_of(published, "collectives")
-        )
+        yield grid([*header, "Calls, over all ranks"], cells, file=published.file("collectives"))

@@ -13,11 +13,6 @@ from ranktrace.publish.report.blocks import Note
 MOST_RUNS = 3
 
 
-def file_of(published: Published, table: str) -> str | None:
-    entry = published.manifest.tables.get(table)
-    return entry.file if entry else None
-
-
 def in_run(published: Published, run: str) -> str:
     return f" in {run}" if len(published.manifest.runs) > 1 else ""
 

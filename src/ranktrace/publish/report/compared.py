@@ -14,7 +14,7 @@ from ranktrace.publish.plots import colours, scales
 from ranktrace.publish.plots.bars import Estimate, intervals
 from ranktrace.publish.published import Published
 from ranktrace.publish.report.blocks import Block, Figure, Note, Status, grid
-from ranktrace.publish.report.choosing import extremes, file_of
+from ranktrace.publish.report.choosing import extremes
 
 Row = Mapping[str, Any]
 
@@ -34,7 +34,7 @@ _NO_INTERVAL = "A dot without a line has no interval: one launch does not show t
 def comparison(published: Published) -> Iterator[Block]:
     if not published.rows("comparison"):
         return
-    rows, file = published.scan("comparison").collect(), file_of(published, "comparison")
+    rows, file = published.scan("comparison").collect(), published.file("comparison")
     if faults := rows.filter(wording.IS_FAULT).to_dicts():
         cells = [[Status("worse", "bad"), row["cause"]] for row in faults]
         yield grid(["Verdict", "What went wrong"], cells, title="Correctness", file=file)
@@ -120,7 +120,7 @@ def ranking(published: Published) -> Iterator[Block]:
     if len(parts) > _MOST_CONTESTS:
         yield Note(
             f"{_MOST_CONTESTS} of {len(parts):,} rankings, those with a winner first. "
-            f"`{file_of(published, 'ranking')}` has them all."
+            f"`{published.file('ranking')}` has them all."
         )
     # The section on bandwidth has the times of calls.
     alone = rows.filter(pl.col("verdict") == "alone", pl.col("op").is_null()).to_dicts()
@@ -128,7 +128,7 @@ def ranking(published: Published) -> Iterator[Block]:
         cells = [[subject(row), config_of(row), row["time_us"], row["launches"]] for row in alone]
         title = "Not ranked: no other variant finished the same work"
         header = ["Timed", "Variant", "Time (µs)", "Launches"]
-        yield grid(header, cells, title=title, file=file_of(published, "ranking"))
+        yield grid(header, cells, title=title, file=published.file("ranking"))
 
 
 def _place(row: Row) -> Estimate:
@@ -176,7 +176,7 @@ def overhead(published: Published) -> Iterator[Block]:
         for row in rows.iter_rows(named=True)
     ]
     header = ["Config", "Measure", "Slowdown", "Launches", "Seconds", "MB written", "Notes"]
-    yield grid(header, cells, file=file_of(published, "overhead"))
+    yield grid(header, cells, file=published.file("overhead"))
 
 
 def _cost_colour(row: Row) -> str:

@@ -12,7 +12,7 @@ from ranktrace.publish.plots.canvas import shorten
 from ranktrace.publish.plots.scales import duration
 from ranktrace.publish.published import Published
 from ranktrace.publish.report.blocks import Block, Heading, grid
-from ranktrace.publish.report.choosing import file_of, in_run
+from ranktrace.publish.report.choosing import in_run
 
 _MOST_FINDINGS = 20
 _MOST_ROWS = 16
@@ -68,7 +68,7 @@ def evidence(published: Published) -> Iterator[Block]:
                 header,
                 [[row.get(name) for name in header] for row in rows],
                 title=table,
-                file=file_of(published, table) or "findings.json",
+                file=published.file(table) or "findings.json",
                 most=_MOST_ROWS,
                 anchor=_anchor(number, at),
                 exact=True,

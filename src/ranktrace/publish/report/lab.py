@@ -11,7 +11,6 @@ from ranktrace.publish.plots import bars, colours
 from ranktrace.publish.plots.scales import number
 from ranktrace.publish.published import Published
 from ranktrace.publish.report.blocks import Block, Figure, Status, grid
-from ranktrace.publish.report.choosing import file_of
 
 _OUTCOMES = {"right": colours.BLUE, "wrong": colours.VERMILION, "not run": colours.GREY}
 _COUNTS = {
@@ -46,7 +45,7 @@ def scorecard(published: Published) -> Iterator[Block]:
         ]
         for row in rows
     ]
-    yield grid(header, cells, file=file_of(published, "scorecard"))
+    yield grid(header, cells, file=published.file("scorecard"))
 
     cases = published.scan("lab_cases").sort(pl.col("outcome") == "right", maintain_order=True)
     tones = {"right": "good", "wrong": "bad"}
@@ -61,7 +60,7 @@ def scorecard(published: Published) -> Iterator[Block]:
     ]
     if cells:
         header = ["Case", "Outcome", "Injected", "Variant", "Ranks", "Size", "Found", "Detail"]
-        file = file_of(published, "lab_cases")
+        file = published.file("lab_cases")
         yield grid(header, cells, title="Cases", file=file, most=_MOST_CASES)
 
 

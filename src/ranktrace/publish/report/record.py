@@ -10,8 +10,12 @@ import polars as pl
 from ranktrace.publish.markdown import counted
 from ranktrace.publish.published import Published
 from ranktrace.publish.report.blocks import Block, Status, grid
-from ranktrace.publish.report.choosing import file_of
-from ranktrace.publish.verdict import failed_checks, failed_runs
+from ranktrace.publish.verdict import (
+    damaged_inputs,
+    failed_checks,
+    failed_runs,
+    incomplete_instruments,
+)
 from ranktrace.results import MANIFEST
 
 _MOST_RUNS = 100
@@ -26,7 +30,7 @@ def failed(published: Published) -> Iterator[Block]:
     if merged := _merged(published, checks):
         cells = [[check, Status("fail", "bad"), *rest] for check, *rest in merged]
         header = ["Check", "Status", "Detail", "In"]
-        yield grid(header, cells, file=file_of(published, "checks"), most=15)
+        yield grid(header, cells, file=published.file("checks"), most=15)
 
 
 def checks(published: Published) -> Iterator[Block]:
@@ -40,7 +44,7 @@ def checks(published: Published) -> Iterator[Block]:
         tone = "good" if status == "pass" else "bad"
         rows.append([check, Status(str(status), tone), detail, _where(published, runs)])
     if rows:
-        yield grid(["Check", "Status", "Detail", "In"], rows, file=file_of(published, "checks"))
+        yield grid(["Check", "Status", "Detail", "In"], rows, file=published.file("checks"))
 
 
 def not_available(published: Published) -> Iterator[Block]:
@@ -50,22 +54,13 @@ def not_available(published: Published) -> Iterator[Block]:
         sharing[tuple(reason)].append(str(check))
     if sharing:
         rows = [[", ".join(names), *reason] for reason, names in sharing.items()]
-        yield grid(["Checks not made", "Why", "In"], rows, file=file_of(published, "checks"))
-    # A rank's last report holds.
-    instruments = (
-        published.scan("instruments")
-        .unique(["run", "instrument", "rank", "host"], keep="last", maintain_order=True)
-        .filter(pl.col("status") != "ok")
-        .select("run", "instrument", "status", "detail")
-        .collect()
-    )
+        yield grid(["Checks not made", "Why", "In"], rows, file=published.file("checks"))
+    instruments = incomplete_instruments(published).select("run", "instrument", "status", "detail")
     if rows := _merged(published, instruments.rows()):
         header = ["Instrument", "Status", "Why", "In"]
-        yield grid(header, rows, file=file_of(published, "instruments"), most=15)
+        yield grid(header, rows, file=published.file("instruments"), most=15)
     damaged = [
-        (file.run, file.name, file.status, file.detail)
-        for file in published.manifest.inputs
-        if file.status in ("partial", "failed")
+        (file.run, file.name, file.status, file.detail) for file in damaged_inputs(published)
     ]
     if rows := _merged(published, damaged):
         yield grid(["Input", "Status", "Why", "In"], rows, file=MANIFEST, most=15)

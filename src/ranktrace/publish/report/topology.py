@@ -14,7 +14,7 @@ from ranktrace.publish.plots.grids import matrix
 from ranktrace.publish.plots.ring import Hop, ring
 from ranktrace.publish.published import Published
 from ranktrace.publish.report.blocks import Block, Figure, Note, grid
-from ranktrace.publish.report.choosing import choose_runs, file_of, in_run, runs_left_out
+from ranktrace.publish.report.choosing import choose_runs, in_run, runs_left_out
 
 _MOST_RUNS = 2
 _MOST_RINGS = 3
@@ -50,7 +50,7 @@ def rings_and_links(published: Published) -> Iterator[Block]:
         yield from _matrix(directed, palette, where)
         yield from _rings(rings.filter(here).collect(), directed, members, palette, where)
         if kinds:
-            yield _connections(directed, where, file_of(published, "links"))
+            yield _connections(directed, where, published.file("links"))
     yield from runs_left_out(runs, len(candidates))
 
 
