@@ -15,6 +15,7 @@ import contextlib
 import json
 import mmap
 import os
+import signal
 import statistics
 import subprocess
 import sys
@@ -33,6 +34,7 @@ TRAIN = Path(__file__).resolve().parents[1] / "probes" / "train.py"
 SLICE_S = 0.25
 WARMUP_STEPS = 100
 PATIENCE_S = 300
+INTERRUPTS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 # Both jobs run this. It shares two numbers: the steps taken, and the step to stop after.
 WORKLOAD = """
@@ -89,8 +91,11 @@ class Job:
                 [sys.executable, "-m", *command],
                 cwd=folder,
                 env=environment,
+                stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=subprocess.STDOUT,
+                # Ctrl-C would end the launcher alone, and its workers could no longer be found.
+                process_group=0,
             )
         self._tree: list[psutil.Process] = []
 
@@ -120,8 +125,8 @@ class Job:
 
     def kill(self) -> None:
         if self._process.poll() is None:
-            self._tree = [self._process, *self._process.children(recursive=True)]
-            self._signal("kill")
+            self._tree += [self._process, *self._process.children(recursive=True)]
+        self._signal("kill")
 
     def _signal(self, action: str) -> None:
         # The workers are last in the list. They come last both ways, so the delays cancel.
@@ -158,6 +163,13 @@ def measure_pair(ranks: int, slices: int, flags: list[str]) -> tuple[float, floa
     return plain.seconds / plain.steps, observed.seconds / observed.steps
 
 
+def leave(number: int, _frame: object) -> None:
+    """By an exception, so that the jobs are killed. A second signal must not cut that short."""
+    for each in INTERRUPTS:
+        signal.signal(each, signal.SIG_IGN)
+    sys.exit(128 + number)
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--ranks", type=int, default=2)
@@ -166,6 +178,9 @@ def main() -> int:
     options, flags = parser.parse_known_args()
     if options.pairs < 2:
         parser.error("an interval needs at least 2 pairs")
+    for number in INTERRUPTS:
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, leave)
     slowdowns = []
     for _ in range(options.pairs):
         plain, observed = measure_pair(options.ranks, options.slices, flags)
