@@ -1,4 +1,5 @@
 import re
+from dataclasses import replace
 from html import unescape
 
 import pytest
@@ -39,6 +40,25 @@ def test_the_verdict_claims_no_more_than_the_evidence_shows(tmp_path, changes, v
     assert ("**No problem found.**" in first) == (not changes)
 
 
+@pytest.mark.parametrize(
+    ("required", "status", "is_lacked"),
+    [
+        (["nsys"], "not_available", True),
+        (["nsys"], "failed", True),
+        (["nsys"], "partial", False),
+        ([], "not_available", False),
+    ],
+)
+def test_a_campaign_that_lacked_a_required_instrument_is_not_called_well(
+    tmp_path, required, status, is_lacked
+):
+    config = {"debug_configs": [{"name": "plain", "required": required}, {"name": "other"}]}
+    reports = [{"instrument": "nsys", "status": status}]
+    first = summary_of(tmp_path, config=config, instruments=reports, **HEALTHY).split("\n\n")[2]
+    assert ("**No problem found.**" not in first) == is_lacked
+    assert ("A required instrument did not work: nsys." in first) == is_lacked
+
+
 def test_the_sections_come_in_order_and_stay_short(tmp_path):
     ranks = list(range(0, 4096, 2))
     hang = Finding(cause="hang", ranks=ranks, confidence="high", summary="x " * 9999, advice="a")
@@ -71,6 +91,26 @@ def test_bandwidth_is_the_median_over_a_configs_launches(tmp_path):
     )
     rows = re.findall(r"^\| all_reduce.*", (tmp_path / "public/summary.md").read_text(), re.M)
     assert rows == ["| all_reduce | 1 MiB | plain | probe | 200.0 | 5.24 |"]
+
+
+def test_the_bandwidth_shown_is_that_of_the_time_shown(tmp_path):
+    def launch(repeat, time_us):
+        rate = 1048.576 / time_us
+        row = {"source": "probe", "op": "reduce", "bytes": 1 << 20, "time_us": time_us}
+        rows = [row | {"algbw_gb_s": rate, "busbw_gb_s": rate}]
+        rows += [rows[0] | {"nranks": 1, "op": "all_gather", "busbw_gb_s": 0.0}]
+        return replace(make_run(tmp_path, f"r{repeat}", bandwidth=rows), debug_config="plain")
+
+    publish(tmp_path, [launch(1, 100.0), launch(2, 900.0)], PublishSettings())
+    text = (tmp_path / "public/summary.md").read_text()
+    assert re.search(r"^\| reduce .* 500.0 \| 2.1 \| 2.1 \|$", text, re.M)
+    assert re.search(r"^\| all_gather .* 500.0 \| 2.1 \| 0 \|$", text, re.M)
+    assert "Highest: 2.1 GB/s" in (tmp_path / "public/report.html").read_text()
+
+
+def test_a_long_word_is_cut_and_not_lost():
+    assert markdown.text("x" * 30, longest=10) == "x" * 10 + " ..."
+    assert markdown.text("on host-12 and more", longest=9) == "on ..."
 
 
 MARKUP = st.sampled_from([*"`*_[]()<>|\\#!&~-=+.1a \n@", "<b>", "&lt;", "![a](b)", "http://a"])

@@ -17,7 +17,7 @@ def text(value: object, longest: int = _LONGEST_CELL) -> str:
     """One line that shows as written. Only `code in backticks` keeps its meaning."""
     line = " ".join(("" if value is None else str(value)).split())
     if len(line) > longest:
-        line = line[:longest].rpartition(" ")[0] + " ..."
+        line = line[:longest].rsplit(" ", 1)[0] + " ..."
     pieces = [
         (piece, bool(outer % 2 or inner % 2))
         for outer, part in enumerate(_CODE.split(line))

@@ -9,6 +9,7 @@ import polars as pl
 
 from ranktrace.findings import Finding
 from ranktrace.publish import markdown, scorecard
+from ranktrace.publish.bandwidth import TIME_SPENT_US, rate_at_median_time, shown_rows
 from ranktrace.publish.compared import sections as compared
 from ranktrace.publish.markdown import bullets, counted, table, text
 from ranktrace.publish.published import Published
@@ -98,21 +99,19 @@ def _finding(finding: Finding, name_run: bool) -> Iterator[str]:
 
 def _bandwidth(published: Published) -> Iterator[str]:
     """Launches of one config count alike, and each is first reduced to its own median."""
-    rows = published.scan("bandwidth").collect()
+    rows = shown_rows(published).collect()
     variants = published.scan("runs").select("run", "variant").unique("run").collect()
     rows = rows.join(variants, on="run", how="left", maintain_order="left").with_columns(
         config=pl.coalesce("variant", "debug_config")
     )
-    # Where the probe timed the calls itself, the other sources only repeat it.
-    is_probe = pl.col("source") == "probe"
-    rows = rows.filter(is_probe | ~is_probe.any().over("run"))
     labels = ["op", "dtype", "bytes", "nranks", "config", "source", "placement"]
     path = ["algorithm", "protocol", "transport"]
     medians = (
         rows.group_by(*labels, *path, maintain_order=True)
         .agg(
-            pl.col("time_us", "algbw_gb_s", "busbw_gb_s").median(),
-            weight=(pl.col("time_us") * pl.col("calls").fill_null(1)).sum(),
+            pl.col("time_us").median(),
+            *map(rate_at_median_time, ("algbw_gb_s", "busbw_gb_s")),
+            weight=TIME_SPENT_US,
         )
         .drop_nulls("time_us")
     )

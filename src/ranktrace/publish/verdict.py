@@ -73,4 +73,15 @@ def _gaps(published: Published) -> list[str]:
         gaps.append("The files do not say how the job ended.")
     if damaged := len(damaged_inputs(published)):
         gaps.append(f"{counted(damaged, 'input')} could not be read in full.")
+    if lacked := _lacked_requirements(published):
+        gaps.append(f"A required instrument did not work: {', '.join(lacked)}.")
     return gaps
+
+
+def _lacked_requirements(published: Published) -> list[str]:
+    """Each of these fails the campaign."""
+    configs = (published.manifest.config or {}).get("debug_configs", [])
+    required = {(own.get("name"), name) for own in configs for name in own.get("required", [])}
+    absent = incomplete_instruments(published).filter(pl.col("status") != "partial")
+    lacked = required.intersection(absent.select("debug_config", "instrument").rows())
+    return sorted({name for _, name in lacked})

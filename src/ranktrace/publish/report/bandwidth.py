@@ -8,6 +8,7 @@ from typing import Any
 
 import polars as pl
 
+from ranktrace.publish.bandwidth import TIME_SPENT_US, rate_at_median_time, shown_rows
 from ranktrace.publish.plots import scales
 from ranktrace.publish.plots.colours import SERIES
 from ranktrace.publish.plots.lines import Curve, Sample, against_size
@@ -54,13 +55,10 @@ def curves(published: Published) -> Iterator[Block]:
 
 
 def _medians(published: Published) -> pl.DataFrame:
-    # Where the probe timed the calls itself, the other sources only repeat it.
-    is_probe = pl.col("source").eq_missing("probe")
     choice = pl.concat_str(_CHOICE, separator="/", ignore_nulls=True).replace("", None)
     before = pl.col("choice").forward_fill().shift().over("curve")
     return (
-        published.scan("bandwidth")
-        .filter(is_probe | ~is_probe.any().over("run"))
+        shown_rows(published)
         .filter(pl.col("bytes") > 0, pl.col("time_us") > 0, pl.col("time_us").is_finite())
         .join(_variants(published), on="run", how="left", maintain_order="left")
         .with_row_index("position")
@@ -68,9 +66,10 @@ def _medians(published: Published) -> pl.DataFrame:
         .with_columns(curve=pl.col("position").min().over("op", *_CURVE))
         .group_by("curve", "op", *_CURVE, "bytes", maintain_order=True)
         .agg(
-            pl.col("time_us", "busbw_gb_s").median(),
+            pl.col("time_us").median(),
+            rate_at_median_time("busbw_gb_s"),
             choice=pl.col("choice").drop_nulls().unique().sort().str.join(" or "),
-            weight=(pl.col("time_us") * pl.col("calls").fill_null(1)).sum(),
+            weight=TIME_SPENT_US,
         )
         .with_columns(pl.col("choice").replace("", None))
         .sort("curve", "bytes")
