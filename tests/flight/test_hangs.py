@@ -72,15 +72,29 @@ def test_each_fault_is_traced_to_its_rank(tmp_path, fault, seed, batched, ahead,
     assert verdicts(analyse(tmp_path, folder, runs=runs)) == [(cause, [culprit])]
 
 
-@pytest.mark.parametrize("seed", range(8))
-def test_a_healthy_job_dumped_rank_by_rank_is_no_hang(tmp_path, seed):
+@pytest.mark.parametrize(
+    ("seed", "forced"),
+    [(seed, None) for seed in range(8)]
+    + [(seed, {"only_active": True}) for seed in (6, 17, 25, 34, 57, 68, 116)]
+    + [(seed, {}) for seed in (47, 70)],
+)
+def test_a_healthy_job_dumped_rank_by_rank_is_no_hang(tmp_path, seed, forced):
     job, options = random_job(seed)
+    options = options if forced is None else forced
     job.advance(30 * job.world)
     for rank in job.random.sample(range(job.world), job.world):
         job.advance(job.random.randrange(6)).write(tmp_path / "in", [rank], **options)
     tables = analyse(tmp_path, tmp_path / "in")
     assert tables.get("flight_recorder_summary")["pending"].any()
     assert verdicts(tables) == []
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_hang_shows_in_dumps_of_active_entries(tmp_path, seed):
+    job, _ = random_job(seed)
+    FAULTS["cpu"][1](job, 4)
+    folder = job.advance().write(tmp_path / "in", only_active=True)
+    assert verdicts(analyse(tmp_path, folder)) == [("hang", [4])]
 
 
 @pytest.mark.parametrize(

@@ -41,6 +41,13 @@ def find_deadlock(graph: WaitGraph, among: Collection[int], stuck: bool) -> Find
     return _from_cycle(graph, cycle)
 
 
+def has_cycle(graph: WaitGraph) -> bool:
+    """Whether some ranks' oldest calls wait for each other, which no late rank explains."""
+    oldest = {rank: graph.wait_of(calls[0]) for rank, calls in graph.job.pending.items()}
+    recorded = {r: w for r, w in oldest.items() if w.call.key or w.call.peer is not None}
+    return bool(_cycle(recorded, graph.held_up_by))
+
+
 def _cycle(blocked_in: Mapping[int, Wait], lacks: Callable[[Wait], list[int]]) -> _Cycle:
     """Operations of which each lacks ranks blocked in the next, with those ranks' calls."""
     explored: set[Wait] = set()

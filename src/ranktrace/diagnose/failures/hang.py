@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+import polars as pl
 from msgspec.structs import replace
 
 from ranktrace.diagnose.failures.calls import Call
-from ranktrace.diagnose.failures.deadlock import find_deadlock
+from ranktrace.diagnose.failures.deadlock import find_deadlock, has_cycle
 from ranktrace.diagnose.failures.endings import Fate
 from ranktrace.diagnose.failures.job import Job
 from ranktrace.diagnose.failures.motion import proven_moving, proven_stuck, waited_s
@@ -76,7 +77,7 @@ def find_hangs(job: Job) -> list[Finding]:
     # Dumps of different moments can show a cycle of sends, though never one of collectives.
     if deadlock and (stuck or deadlock.cause == "mismatch"):
         findings.append(deadlock)
-    elif deadlock and not _in_flight(graph, set()):
+    elif deadlock and not kinds and not _in_flight(graph, set()):
         findings.append(_unproven(deadlock))
     if stuck and not findings:
         findings = [undecided_hang(graph)]
@@ -89,14 +90,29 @@ def _at_rest(graph: WaitGraph, kinds: list[_Roots]) -> bool:
     culprits = {rank for roots in kinds for rank in roots.ranks}
     waiting = graph.waiting_for(culprits)
     few = len(culprits) < len(waiting) or len(job.ranks) == 2
-    calls_made = {dump["last_record_id"] for dump in job.dumps if dump["rank"] in culprits}
-    together = len(culprits) <= 2 or len(calls_made) == 1
-    spread = len(job.dumped - culprits - waiting) < len(waiting)
-    return few and together and spread and not _in_flight(graph, culprits)
+    together = len(culprits) <= 2 or _at_one_place(job, culprits)
+    apart = job.dumped - culprits - waiting
+    # Without finished entries, ranks that stand apart can be the only sign of motion.
+    spread = not apart if job.dumped <= job.active_only else len(apart) < len(waiting)
+    return few and together and spread and not _in_flight(graph, culprits) and not has_cycle(graph)
+
+
+def _at_one_place(job: Job, ranks: set[int]) -> bool:
+    """Whether they made equally many calls. Of active entries, only the counters tell that."""
+    status = job.tables.get("flight_group_status").group_by("rank").agg(pl.sum("last_enqueued"))
+    counted = dict(status.rows())
+    places = {
+        counted.get(dump["rank"]) if dump["rank"] in job.active_only else dump["last_record_id"]
+        for dump in job.dumps
+        if dump["rank"] in ranks
+    }
+    return len(places) == 1
 
 
 def _in_flight(graph: WaitGraph, culprits: set[int]) -> bool:
-    """In a job at rest, whatever could finish has."""
+    """In a job at rest, whatever could finish has, and so has what a peer has completed."""
+    if graph.overtaken.keys() - culprits:
+        return True
     return any(graph.can_finish(w) and culprits.isdisjoint(w.ranks) for w in graph.waits)
 
 

@@ -42,6 +42,11 @@ class Job:
         return {dump["rank"] for dump in self.dumps} - unfit
 
     @cached_property
+    def active_only(self) -> set[int]:
+        """Ranks whose dump lists no finished call. Nothing in it says that they were left out."""
+        return {dump["rank"] for dump in self.dumps if dump["entries"] == dump["pending"]}
+
+    @cached_property
     def endings(self) -> dict[int, Ending]:
         warned = set(self._all_dumps.filter(pl.col("trigger").is_in(_WARNINGS))["rank"])
         return read_endings(self.tables, self.status, self.watchdog, warned)
@@ -213,19 +218,16 @@ class Job:
 
     def _without_orphans(self, rows: pl.DataFrame) -> pl.DataFrame:
         """A dump of active entries keeps a finished batch's members and drops the closing entry."""
-        active_only = [
-            d["rank"] for d in self.dumps if d["entries"] and d["entries"] == d["pending"]
-        ]
         batch = ("rank", "process_group", "collective_seq_id", "p2p_seq_id")
         p2p = pl.col("is_p2p") & pl.col("p2p_seq_id").is_not_null()
-        if not active_only or rows.filter(p2p, pl.len().over(batch) > 1).is_empty():
+        if not self.active_only or rows.filter(p2p, pl.len().over(batch) > 1).is_empty():
             return rows
         status = self.tables.get("flight_group_status").unique(["rank", "group"], keep="first")
         status = status.select("rank", "last_completed", process_group="group")
         rows = rows.join(status, ["rank", "process_group"], "left", maintain_order="left")
         closed = (pl.col("op") == "coalesced").any().over(batch)
         passed = pl.col("p2p_seq_id") <= pl.col("last_completed")
-        orphan = p2p & passed & ~closed & pl.col("rank").is_in(active_only)
+        orphan = p2p & passed & ~closed & pl.col("rank").is_in(self.active_only)
         return rows.filter(~orphan.fill_null(False))
 
     @cached_property

@@ -70,17 +70,26 @@ def proven_moving(graph: WaitGraph) -> bool:
 def _passed_a_rank(job: Job) -> bool:
     """A rank completed a collective that another's dump has not entered: that dump is older."""
     behind: dict[str, int] = {}
+    furthest: dict[str, int] = {}
     for (rank, group), position in job.positions.items():
         if rank in job.dumped and group not in job.unaligned:
             behind[group] = min(behind.get(group, position.entered), position.entered)
-    slowest = pl.LazyFrame(
-        list(behind.items()), {"process_group": pl.String, "slowest": pl.Int64}, orient="row"
-    )
-    finished = job.entries.filter(~pl.col("pending"), pl.col("op").is_in(SYNCHRONIZING))
-    passed = finished.join(slowest, "process_group").filter(
-        pl.col("collective_seq_id") > pl.col("slowest")
-    )
-    return bool(passed.select(pl.len()).collect(engine="streaming").item())
+            furthest[group] = max(furthest.get(group, 0), position.completed or 0)
+    # By the counters, since a dump of active entries only lists nothing that has completed.
+    for group, completed in furthest.items():
+        if completed <= behind[group]:
+            continue
+        between = job.entries.filter(
+            ~pl.col("is_p2p").fill_null(False),
+            pl.col("process_group") == group,
+            pl.col("collective_seq_id").is_between(behind[group] + 1, completed),
+        )
+        calls = between.select("op", "pending").unique().collect(engine="streaming")
+        # A broadcast can end without some ranks, and Gloo's calls end in any order.
+        telling = calls.filter(~pl.col("pending")) if group in job.gloo_groups else calls
+        if calls.is_empty() or telling["op"].is_in(SYNCHRONIZING).any():
+            return True
+    return False
 
 
 def _answered_later(graph: WaitGraph) -> bool:

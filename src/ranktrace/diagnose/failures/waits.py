@@ -142,7 +142,7 @@ class WaitGraph:
                 min((call for call, _ in lags), key=self.job.pending[rank].index),
                 sum(lag for _, lag in lags),
             )
-            for rank, lags in self._overtaken.items()
+            for rank, lags in self.overtaken.items()
             if rank not in self.outdated
         }
 
@@ -151,13 +151,13 @@ class WaitGraph:
         """Ranks dumped too early to tell: a peer has completed more than they had entered."""
         return {
             rank
-            for rank, lags in self._overtaken.items()
+            for rank, lags in self.overtaken.items()
             for call, lag in lags
             if call.key and call.key[1] + lag - 1 > self.job.positions[rank, call.key[0]].entered
         }
 
     @cached_property
-    def _overtaken(self) -> dict[int, list[tuple[Call, int]]]:
+    def overtaken(self) -> dict[int, list[tuple[Call, int]]]:
         found: dict[int, list[tuple[Call, int]]] = defaultdict(list)
         untrusted = self.job.gloo_groups | self.job.unaligned
         for wait in self.waits:
