@@ -196,3 +196,18 @@ def test_a_stack_alone_does_not_show_that_an_nccl_rank_is_not_waiting(tmp_path):
     (folder / "trace_3").unlink()
     stack = [{"rank": 3, "is_main": True, "depth": 0, "function": "log", "filename": "train.py"}]
     assert verdicts(analyse(tmp_path, folder, stacks=stack)) == [("hang", [2])]
+
+
+@pytest.mark.parametrize(
+    ("calls", "runs", "want"),
+    [
+        ("barrier all_reduce all_reduce", [], []),
+        ("barrier all_reduce all_reduce", HUNG, [("mismatch", [0], "low")]),
+        ("barrier - all_reduce all_reduce", HUNG, [("hang", [1], "medium")]),
+    ],
+)
+def test_stacks_do_not_say_in_which_group_a_call_is(tmp_path, calls, runs, want):
+    frame = {"is_main": True, "depth": 0, "filename": "torch/distributed/distributed_c10d.py"}
+    stacks = [frame | {"rank": r, "function": f} for r, f in enumerate(calls.split()) if f != "-"]
+    findings = find_failures(analyse(tmp_path, stacks=stacks, runs=runs))
+    assert [(finding.cause, finding.ranks, finding.confidence) for finding in findings] == want

@@ -28,7 +28,9 @@ def find_deadlock(graph: WaitGraph, among: Collection[int], stuck: bool) -> Find
     waits = {rank: list(map(graph.wait_of, job.pending[rank])) for rank in sorted(among)}
     lacking = {rank: next((w for w in own if w.absent), own[0]) for rank, own in waits.items()}
     if cycle := _cycle(lacking, lambda wait: wait.absent):
-        return _from_cycle(graph, cycle)
+        # Stacks are taken one by one, and a running job is in another call each time.
+        moved = not stuck and any(_unplaced(wait) and not wait.call.is_p2p for wait in cycle)
+        return None if moved else _from_cycle(graph, cycle)
     # Gloo runs calls side by side.
     firsts = {r: own[0] for r, own in waits.items() if own[0].call.group not in job.gloo_groups}
     if not (cycle := _cycle(firsts, graph.held_up_by)):
@@ -44,13 +46,23 @@ def find_deadlock(graph: WaitGraph, among: Collection[int], stuck: bool) -> Find
 def has_cycle(graph: WaitGraph) -> bool:
     """Whether some ranks' oldest calls wait for each other, which no late rank explains."""
     oldest = {rank: graph.wait_of(calls[0]) for rank, calls in graph.job.pending.items()}
-    recorded = {r: w for r, w in oldest.items() if w.call.key or w.call.peer is not None}
-    return bool(_cycle(recorded, graph.held_up_by))
+    placed = {rank: wait for rank, wait in oldest.items() if not _unplaced(wait)}
+    return bool(_cycle(placed, graph.held_up_by))
+
+
+def _unplaced(wait: Wait) -> bool:
+    """Nothing says whom the call needs, so it counts as lacking everyone."""
+    return not wait.call.key and wait.call.peer is None
+
+
+def _may_need_others(wait: Wait) -> bool:
+    """Whether it can as well wait for a rank that left no sign. A log need not show every rank."""
+    return _unplaced(wait) and (bool(wait.unknown) or wait.call.evidence.table == "watchdog_events")
 
 
 def _cycle(blocked_in: Mapping[int, Wait], lacks: Callable[[Wait], list[int]]) -> _Cycle:
     """Operations of which each lacks ranks blocked in the next, with those ranks' calls."""
-    explored: set[Wait] = set()
+    explored = set(filter(_may_need_others, set(blocked_in.values())))
     for start in blocked_in.values():
         path = {} if start in explored else {start: iter(lacks(start))}
         while path:
@@ -75,6 +87,7 @@ def _from_cycle(graph: WaitGraph, callers: _Cycle) -> Finding:
     with_p2p = any(wait.call.is_p2p for wait in cycle)
     if len(cycle) == 2 and not with_p2p:
         culprits, confidence, grounds = blame(graph.job, sides)
+        confidence = "low" if any(map(_unplaced, cycle)) else confidence
     else:
         culprits, confidence, grounds = _blame_ring(graph, cycle, sides)
     steps = "; ".join(
@@ -105,7 +118,7 @@ def _from_cycle(graph: WaitGraph, callers: _Cycle) -> Finding:
 
 def _blame_ring(graph: WaitGraph, cycle: list[Wait], sides: list[list[Call]]) -> _Verdict:
     # With its partner unrecorded, a call lacks everyone, and the cycle found is only one of many.
-    guessed = any(w.call.peer is None and not w.call.key and len(w.absent) > 1 for w in cycle)
+    guessed = any(_unplaced(wait) and len(wait.absent) > 1 for wait in cycle)
     if not guessed and len(sides) <= _ROUTINES_COMPARED:
         verdicts = broke_routine(graph.job.entries, [side[0] for side in sides])
         broke = [side for side, verdict in zip(sides, verdicts, strict=True) if verdict]

@@ -14,6 +14,7 @@ from ranktrace.diagnose.failures.job import Job
 from ranktrace.diagnose.failures.motion import proven_moving, proven_stuck, waited_s
 from ranktrace.diagnose.failures.undecided import undecided_hang
 from ranktrace.diagnose.failures.waits import Wait, WaitGraph
+from ranktrace.diagnose.failures.watchdog import ASSUMED
 from ranktrace.diagnose.failures.wording import (
     EVIDENCE_ROWS,
     name_awaited,
@@ -183,7 +184,9 @@ def _idle(graph: WaitGraph) -> list[_Roots]:
         wait = _first_needing(graph, ranks)
         stacks = [job.stacks[rank] for rank in ranks if rank in job.stacks]
         # Without a stack, a rank blocked in a Gloo send or receive looks idle too.
-        unsure = len(stacks) < len(ranks) and bool(job.on_gloo.intersection(ranks))
+        # So does one that is blocked in another group than its watchdog's line is about.
+        hidden = job.on_gloo.intersection(ranks) or not job.dumped.issuperset(ranks)
+        unsure = len(stacks) < len(ranks) and bool(hidden)
         died = set(job.ranks_with(Fate.FAILED)).issuperset(ranks)
         state = "dead, or stuck until it died" if died else "stuck on the CPU"
         kinds.append(
@@ -261,6 +264,8 @@ def _silent(graph: WaitGraph) -> list[_Roots]:
         "most likely dead or stuck before the call"
     )
     sure = len(ranks) == 1 and (len(job.pending) > 1 or job.status is not None)
+    if job.watchdog.assumed and not job.dumps:
+        statement, sure = f"{statement}; {ASSUMED}", False
     roots = _Roots(ranks, wait.call, statement, _SILENT, "medium" if sure else "low")
     if stack := job.stacks.get(ranks[0]):
         roots.call_site, roots.evidence = stack.call_site, [stack.evidence]

@@ -97,10 +97,12 @@ class Job:
 
     @cached_property
     def members(self) -> dict[str, tuple[int, ...]]:
-        """Where nothing lists a subgroup's members, those that were seen using it."""
-        users = defaultdict(list)
+        """Where nothing lists a subgroup's members, those that are known to be in it."""
+        users = defaultdict(set)
+        for group, ranks in self.watchdog.first_members().items():
+            users[group].update(ranks[: len(self.ranks)])
         for rank, group in self.positions:
-            users[group].append(rank)
+            users[group].add(rank)
         members = {group: tuple(sorted(ranks)) for group, ranks in users.items()}
         for group, versions in self._listed_members.items():
             members[group] = tuple(sorted({rank for version in versions for rank in version}))

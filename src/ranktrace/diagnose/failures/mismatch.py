@@ -18,7 +18,7 @@ from ranktrace.diagnose.failures.calls import (
     signature,
 )
 from ranktrace.diagnose.failures.job import Job
-from ranktrace.diagnose.failures.watchdog import watchdog_evidence
+from ranktrace.diagnose.failures.watchdog import ASSUMED, watchdog_evidence
 from ranktrace.diagnose.failures.wording import EVIDENCE_ROWS, name_ranks, sentences
 from ranktrace.findings import Confidence, Finding
 
@@ -193,6 +193,8 @@ def _from_watchdog(job: Job) -> Iterator[Finding]:
             sides[what].append(Call(rank, event["op"], watchdog_evidence(event)))
         if len(sides) > 1:
             culprits, confidence, grounds = blame(job, list(sides.values()))
+            if culprits and job.watchdog.assumed:
+                confidence, grounds = "low", f"{grounds}; {ASSUMED}"
             calls = "; ".join(
                 f"{name_ranks(call.rank for call in side)} called {what}"
                 for what, side in list(sides.items())[:_MOST_FINDINGS]

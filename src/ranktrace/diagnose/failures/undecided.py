@@ -23,6 +23,19 @@ _READ_THE_STACKS = (
 
 def undecided_hang(graph: WaitGraph) -> Finding:
     job = graph.job
+    if not graph.waits and (timeouts := job.watchdog.of_kind("timeout")):
+        return Finding(
+            cause="hang",
+            ranks=[],
+            confidence="low",
+            summary=sentences(
+                f"{timeouts[0]['op'] or 'a collective'} timed out, but the log gives only ranks "
+                "within a process group, so it does not show who waited for whom"
+            ),
+            operation=timeouts[0]["op"],
+            evidence=list(map(watchdog_evidence, timeouts[:EVIDENCE_ROWS])),
+            advice=_GET_DUMPS,
+        )
     if not graph.waits:
         stacks = list(job.stacks.values())
         evidence = [stack.evidence for stack in stacks]

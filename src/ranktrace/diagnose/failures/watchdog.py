@@ -13,6 +13,11 @@ from ranktrace.store import Tables
 from ranktrace.tables.flight import DEFAULT_GROUP
 
 _SHOWN = ("kind", "rank", "group", "seq", "op", "numel_in", "last_enqueued", "last_completed")
+_NUMBERED = "PG "  # how the reader marks a number that can mean another group on another rank
+
+ASSUMED = (
+    "the log names no group and no global rank, so this holds only if it was the default group"
+)
 
 
 def watchdog_evidence(event: dict[str, Any]) -> Evidence:
@@ -22,16 +27,14 @@ def watchdog_evidence(event: dict[str, Any]) -> Evidence:
 class Watchdog:
     def __init__(self, tables: Tables) -> None:
         self.events = tables.get("watchdog_events").to_dicts()
+        _share_groups(self.events)
+        _name_numbered_groups(self.events)
+        aborted = tables.get("exits").filter(signal="SIGABRT")["rank"].drop_nulls()
+        # Whether ranks within an unnamed group were taken for global ones.
+        self.assumed = _assume_default_group(self.events, set(aborted))
         for event in self.events:
-            if event["rank"] is None and event["group"] in (None, DEFAULT_GROUP):
-                event["rank"] = event["group_rank"]
-        groups = {(e["rank"], e["seq"]): e["group"] for e in self.events if e["group"] and e["seq"]}
-        # A message without a group is taken to be of the default one only if every rank fits that.
-        unnamed = [e for e in self.events if not e["group"] and (e["rank"], e["seq"]) not in groups]
-        plain = all(e["group_rank"] in (None, e["rank"]) for e in unnamed)
-        for event in self.events:
-            guess = DEFAULT_GROUP if plain else None
-            event["group"] = event["group"] or groups.get((event["rank"], event["seq"]), guess)
+            if (event["group"] or "").startswith(_NUMBERED):
+                event["group"] = None
         self.fired = any(event["kind"] != "fingerprint" for event in self.events)
         # Those that a desync report says did not join.
         self.missing = {event["rank"] for event in self.events if event["state"] == "missing"}
@@ -39,6 +42,11 @@ class Watchdog:
 
     def of_kind(self, *kinds: str) -> list[dict[str, Any]]:
         return [event for event in self.events if event["kind"] in kinds]
+
+    def first_members(self) -> dict[str, range]:
+        """Members are numbered in order, so one that keeps its number has all lower ranks too."""
+        kept = sorted((e["rank"], e["group"]) for e in self.events if e["group"] and _kept(e))
+        return {group: range(rank + 1) for rank, group in kept}
 
     def _with_counters(self) -> Iterator[dict[str, Any]]:
         return (
@@ -77,6 +85,59 @@ class Watchdog:
             if completed is not None and 0 <= completed < event["last_enqueued"]:
                 calls.setdefault((event["rank"], event["group"]), _call(event, completed + 1))
         return list(calls.values())
+
+
+def _kept(event: dict[str, Any]) -> bool:
+    """Whether the rank is known to have the same number in the group as in the job."""
+    return event["rank"] is not None and event["rank"] == event["group_rank"]
+
+
+def _share_groups(events: list[dict[str, Any]]) -> None:
+    """Only some of a rank's lines about a call name the group."""
+    for event in events:
+        if event["rank"] is None and event["group"] == DEFAULT_GROUP:
+            event["rank"] = event["group_rank"]
+    groups = {(e["rank"], e["seq"]): e["group"] for e in events if e["group"] and e["seq"]}
+    for event in events:
+        event["group"] = event["group"] or groups.get((event["rank"], event["seq"]))
+
+
+def _name_numbered_groups(events: list[dict[str, Any]]) -> None:
+    """A number means one group if all who give it keep their ranks, as in a copy of the world."""
+    numbered = [e for e in events if (e["group"] or "").startswith(_NUMBERED)]
+    placed = [event for event in numbered if event["rank"] is not None]
+    single = {e["group"] for e in placed} - {e["group"] for e in placed if not _kept(e)}
+    for event in numbered:
+        if event["group"] in single:
+            event["group"] = event["group"].removeprefix(_NUMBERED)
+    # A desync report speaks of others by their ranks within the group.
+    last = {e["group"]: e["rank"] for e in sorted(placed, key=lambda e: e["rank"])}
+    for event in numbered:
+        first = event["state"] and not event["group"].startswith(_NUMBERED)
+        if first and event["group_rank"] <= last[event["group"]]:
+            event["rank"] = event["group_rank"]
+
+
+def _assume_default_group(events: list[dict[str, Any]], aborted: set[int]) -> bool:
+    """Lines without a group are taken to be of the default one, unless something speaks against."""
+    unnamed = [event for event in events if not event["group"]]
+    if any(e["rank"] is not None and e["group_rank"] not in (None, e["rank"]) for e in unnamed):
+        return False
+    unplaced = [event for event in unnamed if event["rank"] is None]
+    timeouts = [event for event in unplaced if event["kind"] == "timeout"]
+    reports = {(e["group_rank"], e["seq"], e["elapsed_ms"]) for e in timeouts if e["seq"]}
+    doubtful = timeouts and (
+        # Two processes have one number, or the watchdog took down others, or a subgroup timed out.
+        len(reports) > len({report[:2] for report in reports})
+        or aborted - {e["group_rank"] if e["rank"] is None else e["rank"] for e in events}
+        or any(event["group"] and event["rank"] is None for event in events)
+    )
+    for event in unnamed:
+        if event["rank"] is not None:
+            event["group"] = DEFAULT_GROUP
+        elif not doubtful:
+            event["group"], event["rank"] = DEFAULT_GROUP, event["group_rank"]
+    return bool(timeouts) and not doubtful
 
 
 def _call(event: dict[str, Any], seq: int | None) -> Call:

@@ -121,9 +121,11 @@ def _who(text: str, rank: int | None) -> Event:
     match = _WHO.search(text)
     if not match:
         return {"rank": rank, "group": None, "group_rank": None}
-    # A bare number counts the groups of one process, so only the first means the same on all.
+    # A bare number can count the groups of one process, so only the first is sure to be a name.
     named = match["described"] or match["name"] == _DEFAULT_GROUP
-    group = match["guid"] or (match["name"] if named else None)
+    group = match["guid"] or match["name"]
+    if match["name"] and not named:
+        group = f"PG {group}"
     group_rank = int(match["rank"])
     if rank is None and group == _DEFAULT_GROUP:
         rank = group_rank
