@@ -123,3 +123,19 @@ def test_a_rank_that_raised_is_not_also_said_to_hang(tmp_path):
     events = [timeout | {"rank": rank, "group_rank": rank} for rank in (0, 2)]
     exits = [ended(1, 0, OUT_OF_MEMORY.format(1))]
     assert verdicts(analyse(tmp_path, exits=exits, watchdog_events=events)) == [("crash", [1])]
+
+
+LOADER_EXITED = "RuntimeError: DataLoader worker (pid(s) 77) exited unexpectedly"
+
+
+@pytest.mark.parametrize(
+    ("status", "exits", "want"),
+    [
+        ("timeout", [(0, 0, "SIGTERM"), (1, 0, LOST), (2, 0, LOADER_EXITED)], []),
+        ("crash", [(0, 0, "SIGSEGV"), (1, 1, LOADER_EXITED)], [("crash", [0])]),
+        ("crash", [(0, 30, "SIGKILL"), (1, 0, LOADER_EXITED)], [("crash", [1])]),
+    ],
+)
+def test_a_launched_runs_loaders_and_connections_end_with_it(tmp_path, status, exits, want):
+    tables = analyse(tmp_path, exits=[ended(*row) for row in exits], runs=[{"status": status}])
+    assert verdicts(tables) == want

@@ -29,11 +29,14 @@ def timed_out(rank, within, group=None, op="ALLREDUCE", seq=9, ms=5012):
     return lines
 
 
-def report(*failures, host="birch"):
+def report(*failures):
     """torchrun's, with the root cause first here."""
     entries = [
-        [f"  host      : {host}", f"  rank      : {rank} (local_rank: {rank % 4})"]
-        + [f"  exitcode  : {code} (pid: {700 + rank})"]
+        [
+            "  host      : birch",
+            f"  rank      : {rank} (local_rank: {rank % 4})",
+            f"  exitcode  : {code} (pid: {700 + rank})",
+        ]
         for rank, code in failures
     ]
     return ["Failures:", *joined(entries[1:]), "Root Cause (first observed failure):", *entries[0]]
@@ -108,3 +111,120 @@ def test_ranks_that_are_only_assumed_to_be_global_are_named_with_low_confidence(
 def test_a_timeout_of_unknown_ranks_is_still_described(tmp_path):
     (finding,) = find_failures(read(tmp_path, timed_out(None, 1, 1)))
     assert (finding.operation, finding.waiting_ranks) == ("all_reduce", [])
+
+
+def raised(rank, *errors):
+    """Each error is raised while the one before is handled."""
+    lines = []
+    for error in errors:
+        if lines:
+            lines += [
+                "",
+                "The above exception was the direct cause of the following exception:",
+                "",
+            ]
+        lines += ["Traceback (most recent call last):", '  File "train.py", line 9, in <module>']
+        lines += ["    main()", error]
+    return [("" if rank is None else f"[rank{rank}]: ") + line for line in lines]
+
+
+def closing(rank):
+    return [f"W0304 10:00:01.1 70 api.py:900] Sending process {700 + rank} closing signal SIGTERM"]
+
+
+def slurm(reason=" DUE TO TIME LIMIT", what="JOB 4711"):
+    return [f"slurmstepd: error: *** {what} ON birch CANCELLED AT 2025-03-04T10:00:01{reason} ***"]
+
+
+def loader(signal):
+    return f"RuntimeError: DataLoader worker (pid 77) is killed by signal: {signal}. "
+
+
+EXITED = "RuntimeError: DataLoader worker (pid(s) 77, 78) exited unexpectedly"
+LOST = "RuntimeError: [gloo/transport/tcp/pair.cc:547] Connection closed by peer [10.0.0.1]:80"
+BAD = "ValueError: bad batch"
+STEP = slurm("", "STEP 4711.0")
+TOLD = ["W0304 10:00:01.1 70 api.py:700] Received 15 death signal, shutting down workers"]
+
+
+def crash(*ranks):
+    return [("crash", list(ranks))]
+
+
+CRASH_LOGS = {
+    "loader alone": ([raised(0, EXITED)], crash(0)),
+    "loader terminated": ([raised(0, loader("Terminated"), EXITED)], []),
+    "loader after another rank": ([raised(1, BAD), raised(0, EXITED)], crash(1)),
+    "loader aborted after another": ([raised(1, BAD), raised(0, loader("Aborted"))], crash(1)),
+    "loader after a killed rank": ([raised(0, EXITED), report((1, -9), (0, 1))], crash(1)),
+    "loader as the root cause": (
+        [raised(0, EXITED), closing(1), raised(1, EXITED), report((0, 1), (1, 1))],
+        crash(0),
+    ),
+    "loader killed first": (
+        [raised(0, loader("Killed"), EXITED), raised(1, EXITED), raised(2, LOST)],
+        crash(0),
+    ),
+    "loader's own fault": (
+        [raised(1, BAD), raised(0, loader("Bus error"), EXITED)],
+        crash(1) + crash(0),
+    ),
+    "loader of a victim's neighbour": (
+        [raised(4, LOST), closing(5), raised(5, EXITED), report((4, 1), (5, 1))],
+        crash(),
+    ),
+    "loader of a hung rank": (
+        [*(timed_out(n, n, 0) for n in (0, 1, 3)), raised(2, EXITED)],
+        [("hang", [2])],
+    ),
+    "loader killed before a hang": (
+        [raised(2, loader("Killed")), *(timed_out(n, n, 0) for n in (0, 1, 3))],
+        crash(2),
+    ),
+    "loader at the time limit": ([slurm(), raised(0, EXITED), raised(1, loader("Killed"))], []),
+    "loader before the step's end": ([raised(0, EXITED), STEP, raised(1, EXITED)], crash(0)),
+    "loader after a signal to torchrun": ([TOLD, raised(0, EXITED)], []),
+    "loader's pipe": (
+        [raised(1, BAD), closing(0), raised(0, "EOFError"), report((1, 1), (0, 1))],
+        crash(1),
+    ),
+    "peers lost at the time limit": ([slurm(), raised(0, LOST), raised(2, LOST)], []),
+    "peers lost before it": ([raised(0, LOST), raised(2, LOST), slurm()], crash(1)),
+    "peers lost after a signal": ([TOLD, raised(0, LOST), raised(2, LOST)], crash()),
+    "crash after a requeue": ([slurm(" DUE TO JOB REQUEUE"), raised(1, BAD)], crash(1)),
+    "same error while being ended": (
+        [raised(0, BAD), closing(1), raised(1, BAD), report((0, 1), (1, 1))],
+        crash(0, 1),
+    ),
+    "handler of SIGTERM exits": ([raised(0, BAD), closing(1), report((0, 1), (1, 1))], crash(0)),
+    "killed for ignoring SIGTERM": (
+        [raised(4, LOST), closing(5), report((4, 1), (5, -9))],
+        crash(),
+    ),
+    "killed before peers timed out": (
+        [report((1, -9), (0, -15)), *(timed_out(n, n, 0) for n in (4, 5))],
+        crash(1),
+    ),
+    "clean-up fails after a lost peer": (
+        [raised(1, BAD), raised(0, LOST, "AttributeError: no checkpoint")],
+        crash(1),
+    ),
+    "unlabelled peers lost": ([raised(None, LOST), report((4, 1), (5, 1))], crash()),
+    "unlabelled peers aborted": (
+        [[f"  what():  {LOST.partition(' ')[2]}"], report((4, -6), (5, -6))],
+        crash(),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CRASH_LOGS)
+def test_what_follows_from_being_ended_is_no_fault(tmp_path, name):
+    parts, want = CRASH_LOGS[name]
+    assert verdicts(read(tmp_path, joined(parts))) == want
+
+
+@pytest.mark.parametrize(
+    ("error", "want"), [(EXITED, []), (LOST, []), (loader("Killed"), crash(0))]
+)
+def test_slurms_word_in_another_file(tmp_path, error, want):
+    assert verdicts(read(tmp_path, raised(0, error), slurm())) == want

@@ -99,7 +99,7 @@ def _crash(job: Job, endings: list[Ending]) -> Finding:
     return Finding(
         cause="crash",
         ranks=ranks,
-        confidence="high",
+        confidence="medium" if first.loader_died == "somehow" and not first.root else "high",
         summary=sentences(
             f"{name_ranks(ranks)} {_how(first)}",
             "every rank failed alike, so the cause is common to them" if everyone else None,
@@ -197,7 +197,9 @@ def find_deserters(job: Job) -> Finding | None:
 def undecided_crash(job: Job) -> Finding:
     lost = job.ranks_with(Fate.LOST_PEER)
     unheard = [rank for rank in job.ranks if rank not in job.endings]
-    ranks = unheard if lost and len(unheard) == 1 else []
+    # Once the job is told to end, any rank can be the first to go.
+    unprompted = any(not job.endings[rank].after_stop for rank in lost)
+    ranks = unheard if unprompted and len(unheard) == 1 else []
     detail = job.tables.get("runs")["detail"].drop_nulls().to_list()
     return Finding(
         cause="crash",

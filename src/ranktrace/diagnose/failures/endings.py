@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import signal
 from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass, replace
@@ -33,8 +34,13 @@ _GPU_FAULT = re.compile(r"(?:CUDA|HIP) error|ECC error|out of memory")
 _PEER_GPU = re.compile(r"Invalid access of peer GPU memory")
 # A signal sent to a rank's process group reaches its data loaders too.
 _INTERRUPTED = re.compile(
-    r"^KeyboardInterrupt|DataLoader worker .{0,30} by signal: (?:Terminated|Interrupt|Hangup)"
+    r"(?:^|\(after )KeyboardInterrupt"
+    r"|DataLoader worker .{0,30} by signal: (?:Terminated|Interrupt|Hangup)"
 )
+_LOADER_DIED = re.compile(r"(?:DataLoader worker .{0,200}|Pin memory thread) exited unexpectedly")
+_LOADER_SIGNAL = re.compile(r"DataLoader worker .{0,30} by signal: (\w+)")
+# What a rank can raise as it fetches a batch from a loader that has just been ended.
+_PIPE_BROKE = re.compile(r"EOFError|BrokenPipeError|Connection(?:Reset|Refused)Error")
 _ASKED_TO_END = ("SIGTERM", "SIGINT", "SIGHUP")
 _ENDED_BY_LAUNCHER = ("hang", "timeout", "stopped")
 # Exits are noticed by polling, and a dead rank's peers can raise first.
@@ -57,6 +63,19 @@ class Ending:
     time_ns: int | None
     row: dict[str, Any]
     place: int  # torchrun's root cause is listed first, then exceptions as they were printed
+    root: bool = False  # torchrun saw it fail before any other rank of its node
+    signalled: bool = False  # torchrun found it running, and told it to end
+    # Whether its log says earlier, or later, that the whole job was told to end.
+    after_stop: bool = False
+    before_stop: bool = False
+
+    @property
+    def loader_died(self) -> str | None:
+        """How its data loader died, if in a way that the end of a job can bring about."""
+        text = self.row["exception"] or ""
+        if named := _LOADER_SIGNAL.search(text):
+            return {"Killed": "killed", "Aborted": "somehow"}.get(named[1])
+        return "somehow" if _LOADER_DIED.search(text) else None
 
     @property
     def raised(self) -> bool:
@@ -74,10 +93,11 @@ def read_endings(
     tables: Tables, status: str | None, watchdog: Watchdog, warned: Collection[int]
 ) -> dict[int, Ending]:
     """`warned` are ranks that lived to dump for a stall, a signal or another rank's failure."""
-    rows = defaultdict(list)
-    for row in tables.get("exits").drop_nulls("rank").with_row_index("place").iter_rows(named=True):
-        rows[row["rank"]].append(row)
-    endings = {rank: _ending(found) for rank, found in sorted(rows.items())}
+    exits = tables.get("exits").with_row_index("place").to_dicts()
+    unranked = [row for row in exits if row["rank"] is None]
+    stops = [row for row in unranked if row["how"] == "stopped"]
+    endings = _with_unranked_errors(_gather(exits, stops), unranked)
+    endings = _with_loaders(endings, status in _ENDED_BY_LAUNCHER, bool(stops), watchdog.fired)
     troubled = [e for e in endings.values() if e.fate not in (Fate.FINISHED, Fate.ENDED)]
     causes = [e for e in troubled if e.fate is not Fate.LOST_PEER and not _wordless(e)]
     first_ns = min((e.time_ns for e in troubled if e.time_ns), default=None)
@@ -97,7 +117,7 @@ def read_endings(
             if first_ns and ending.time_ns:
                 late = ending.time_ns > first_ns + _SAME_MOMENT_NS
             else:
-                late = bool(causes) or watchdog.fired
+                late = (bool(causes) or watchdog.fired) and (rank in waited or not ending.root)
             if late or status in _ENDED_BY_LAUNCHER or (rank in warned and causes):
                 endings[rank] = replace(ending, fate=Fate.ENDED)
         elif watchdog.fired and (_signal(ending) == "SIGABRT" or rank in waited):
@@ -105,7 +125,92 @@ def read_endings(
             endings[rank] = replace(ending, fate=Fate.TIMED_OUT)
         elif status in _ENDED_BY_LAUNCHER and (rank in warned or status == "stopped"):
             endings[rank] = replace(ending, fate=Fate.ENDED)
-    return _with_outside_sigterm(endings, status)
+    cut_off = status == "timeout" or (not status and any(stop["exception"] for stop in stops))
+    return _with_outside_sigterm(_all_ended(endings) if cut_off else endings, status)
+
+
+def _gather(exits: list[dict[str, Any]], stops: list[dict[str, Any]]) -> dict[int, Ending]:
+    rows = defaultdict(list)
+    roots: dict[tuple[str, str], int] = {}
+    for row in exits:
+        if row["rank"] is not None:
+            rows[row["rank"]].append(row)
+            if row["source"] == "log" and row["host"] and row["how"] in ("exit_code", "signal"):
+                roots.setdefault((row["file"], row["host"]), row["rank"])
+    first, stopped_at = set(roots.values()), {stop["file"]: stop["place"] for stop in stops}
+    endings = {}
+    for rank, found in sorted(rows.items()):
+        ending = _ending(found)
+        row, stop = ending.row, stopped_at.get(ending.row["file"])
+        signalled = any((one["source"], one["how"]) == ("log", "stopped") for one in found)
+        ending = replace(
+            ending,
+            root=rank in first and not signalled,
+            signalled=signalled,
+            after_stop=stop is not None and stop < row["place"],
+            before_stop=stop is not None and stop > row["place"],
+        )
+        if ending.fate is Fate.FAILED and _only_broke_off(ending):
+            ending = replace(ending, fate=Fate.ENDED)
+        endings[rank] = ending
+    return endings
+
+
+def _only_broke_off(ending: Ending) -> bool:
+    """A rank that was told to end can exit with any status, or trip over its ended loaders."""
+    if not (text := ending.row["exception"]):
+        return ending.signalled and ending.time_ns is None
+    if ending.loader_died == "killed":
+        return ending.after_stop
+    broke = ending.loader_died or _PIPE_BROKE.match(text)
+    return bool(broke) and (ending.signalled or ending.after_stop)
+
+
+def _with_unranked_errors(
+    endings: dict[int, Ending], unranked: list[dict[str, Any]]
+) -> dict[int, Ending]:
+    """Where a victim's error bears no rank, any rank that ended as a victim would can be it."""
+    fates = {row["file"]: _fate(row) for row in unranked if row["how"] == "exception"}
+    for rank, ending in endings.items():
+        row, fate = ending.row, fates.get(ending.row["file"])
+        alike = not row["exception"] and row["exit_code"] in (1, -signal.SIGABRT)
+        if alike and ending.fate is Fate.FAILED and fate in (Fate.LOST_PEER, Fate.TIMED_OUT):
+            endings[rank] = replace(ending, fate=fate)
+    return endings
+
+
+def _with_loaders(
+    endings: dict[int, Ending], ended_by_launcher: bool, stopped: bool, timed_out: bool
+) -> dict[int, Ending]:
+    """A data loader's death counts against its rank only if nothing else can have led to it."""
+    failed = [e for e in endings.values() if e.fate in (Fate.FAILED, Fate.DISAGREED)]
+    # A rank that was killed is no cause unless it is known to have gone first.
+    failed = [e for e in failed if not _wordless(e) or e.root or e.time_ns]
+    firm = [e for e in failed if not e.loader_died]
+    # SIGTERM kills no loader, so a killed one explains the others.
+    causes = {"killed": firm, "somehow": [e for e in failed if e.loader_died != "somehow"]}
+    first_ns = {
+        how: min((e.time_ns or 0 for e in found), default=None) for how, found in causes.items()
+    }
+    timed_out = timed_out or any(e.fate is Fate.TIMED_OUT for e in endings.values())
+    for ending in failed:
+        if not (how := ending.loader_died) or ending.fate is not Fate.FAILED:
+            continue
+        cause_ns = first_ns[how]
+        preceded = cause_ns is not None and cause_ns <= (ending.time_ns or cause_ns)
+        if how == "somehow" and not ending.time_ns:
+            preceded |= timed_out or (stopped and not ending.before_stop)
+        if (preceded and not ending.root) or (how == "somehow" and ended_by_launcher):
+            endings[ending.rank] = replace(ending, fate=Fate.ENDED)
+    return endings
+
+
+def _all_ended(endings: dict[int, Ending]) -> dict[int, Ending]:
+    """A job is not ended in one instant, so its last ranks find their peers gone."""
+    others = [e for e in endings.values() if e.fate not in (Fate.FINISHED, Fate.ENDED)]
+    if all(e.fate is Fate.LOST_PEER and not e.before_stop for e in others):
+        endings |= {e.rank: replace(e, fate=Fate.ENDED) for e in others}
+    return endings
 
 
 def _wordless(ending: Ending) -> bool:

@@ -11,14 +11,14 @@ from ranktrace.read.log.prefixes import Labels
 
 TRIGGER = (
     r'Traceback \(most|  File "|what\(\): |with exception: |Root Cause \(|Failures:'
-    r"|\(local_rank: |Exception (?:in|ignored)"
+    r"|\(local_rank: |Exception (?:in|ignored)| CANCELLED AT | (?:closing|death) signal"
 )
 
 Exit = dict[str, Any]
 
 _EXCEPTION = re.compile(r"[A-Za-z_][\w.<>]*(?:: .*|:)?$")
 _OUTERMOST = re.compile(r'  File ".*", line \d+, in (?:<module>|_run_module_as_main)')
-_NOT_MESSAGE = ("Traceback", "During handling", "The above", "frame #", "Exception raised", "[")
+_NOT_MESSAGE = ("Traceback", "frame #", "Exception raised", "[")
 _SURVIVABLE = ("Exception in thread", "Exception ignored", "--- Logging error")
 _LAUNCHERS_OWN = ("torch.distributed.elastic.", "subprocess.CalledProcessError")
 _NATIVE = re.compile(r"\s*what\(\): +(.+)|.{0,300}?thread terminated with exception: (.+)")
@@ -26,6 +26,19 @@ _FROM_TORCH = re.compile(r"gloo|NCCL|CUDA|HIP error")
 _REPORT_FIELD = re.compile(
     r" +(host|rank|exitcode) *: (\S+)(?: \((?:local_rank|pid): (\d{1,10})\))?"
 )
+_CHAINED = ("During handling of the above exception", "The above exception was the direct cause")
+# These say more of whose fault it was than whatever the program raises next.
+_TELLING_CAUSE = re.compile(
+    r"gloo|NCCL|Dist\w+Error|DataLoader worker .* signal|^KeyboardInterrupt"
+)
+_SIGNALLED = re.compile(r"Sending process (\d{1,10}) closing signal|Received \S+ death signal")
+_CANCELLED = re.compile(r"\*\*\* (JOB|STEP) \S+ ON \S+ CANCELLED AT \S+ (?:DUE TO ([A-Z ]*[A-Z]))?")
+_SLURMS_REASONS = {
+    "TIME LIMIT": "Slurm ended the job at its time limit",
+    "PREEMPTION": "Slurm preempted the job",
+    "JOB REQUEUE": "Slurm requeued the job",
+    "JOB": "The Slurm job was cancelled",  # a step is also cancelled when one of its tasks fails
+}
 _MOST_CHARACTERS = 1000
 # A process that dies of an exception prints little after it.
 _LAST_LINES = 5
@@ -38,6 +51,8 @@ class _Traceback:
     exception: str | None = None
     line: int = 0
     closed: bool = False
+    chained: bool = False  # the next traceback is of an exception raised while handling this one
+    cause: str | None = None
 
 
 class Failures:
@@ -46,10 +61,12 @@ class Failures:
         self._tracebacks: dict[Labels, _Traceback] = {}
         self._earlier: dict[Labels, _Traceback] = {}
         self._survivable: set[Labels] = set()
-        self._native: dict[tuple[Labels, str], None] = {}
+        self._native: dict[tuple[Labels, str], int] = {}
         self._entries: dict[Labels, Exit] = {}
         self._in_root_cause: dict[Labels, bool] = {}
         self._reported: list[Exit] = []
+        self._signalled: set[int] = set()
+        self._stop: Exit | None = None
 
     def see(self, line: int, labels: Labels, text: str) -> None:
         if text.startswith(("Failures:", "Root Cause (first observed failure)")):
@@ -64,7 +81,16 @@ class Failures:
             error = (native[1] or native[2]).rpartition("terminated with exception: ")[2]
             # A timeout is the watchdog's report on another rank, not this one's own failure.
             if _FROM_TORCH.search(text) and "WorkNCCL" not in error and "got stuck" not in error:
-                self._native[labels, error[:_MOST_CHARACTERS]] = None
+                self._native.setdefault((labels, error[:_MOST_CHARACTERS]), line)
+        elif " CANCELLED AT " in text and (cancelled := _CANCELLED.search(text)):
+            self._stopped(line, _SLURMS_REASONS.get(cancelled[2] or cancelled[1]))
+        elif " signal" in text and (signalled := _SIGNALLED.search(text)):
+            if signalled[1]:
+                self._signalled.add(int(signalled[1]))
+            else:
+                self._stopped(line, None)
+        elif text.startswith(_CHAINED) and labels in self._tracebacks:
+            self._tracebacks[labels].closed = self._tracebacks[labels].chained = True
         elif (traceback := self._tracebacks.get(labels)) and not traceback.closed:
             self._continue_traceback(traceback, line, labels, text)
 
@@ -72,8 +98,17 @@ class Failures:
         return [{name: entry[name] for name in ("host", "pid", "rank")} for entry in self._reported]
 
     def exits(self, lines: int) -> list[Exit]:
-        """torchrun's root causes, its other failures, then exceptions in the order printed."""
+        """torchrun's root causes, its other failures, then exceptions in the order printed.
+
+        A `stopped` row says that torchrun told its rank to end. Without a rank, it stands among
+        the exceptions where the whole job was told to.
+        """
         rows = [_ended(entry) for entry in sorted(self._reported, key=lambda e: not e["root"])]
+        rows += (
+            {"rank": entry["rank"], "how": "stopped"}
+            for entry in self._reported
+            if entry["pid"] in self._signalled and entry["exitcode"] != -signal.SIGTERM
+        )
         exceptions: dict[object, Exit] = {}
         for labels, traceback in sorted(self._tracebacks.items(), key=lambda item: item[1].line):
             error = traceback.exception
@@ -81,15 +116,27 @@ class Failures:
                 continue
             rank = self._rank(labels, exit_code=1)
             if labels.rank is not None or (traceback.fatal and self._died(labels, rank, lines)):
-                exceptions[labels if rank is None else rank] = {"rank": rank, "exception": error}
+                error += f" (after {traceback.cause})" if traceback.cause else ""
+                row = {"rank": rank, "exception": error, "line": traceback.line}
+                exceptions[labels if rank is None else rank] = row
         for labels, error in sorted(self._native, key=lambda each: each[0].rank is None):
             rank = self._rank(labels, exit_code=-signal.SIGABRT)
             if labels.rank is not None or all(error != e["exception"] for e in exceptions.values()):
                 key = labels if rank is None else rank
-                exceptions.setdefault(key, {"rank": rank, "exception": error})
-        rows += [row | {"how": "exception"} for row in exceptions.values()]
+                line = self._native[labels, error]
+                exceptions.setdefault(key, {"rank": rank, "exception": error, "line": line})
+        printed = [row | {"how": "exception"} for row in exceptions.values()]
+        if self._stop and (rows or printed or self._stop["exception"]):
+            printed.append(self._stop)
+        for row in sorted(printed, key=lambda row: row["line"]):
+            rows.append({name: value for name, value in row.items() if name != "line"})
         hosts = {entry["rank"]: entry["host"] for entry in self._reported}
         return [{"host": hosts.get(row["rank"]), "source": "log"} | row for row in rows]
+
+    def _stopped(self, line: int, reason: str | None) -> None:
+        """Each node says so, and a requeued job's log can hold several reasons."""
+        if not self._stop or reason not in (None, self._stop["exception"]):
+            self._stop = {"rank": None, "how": "stopped", "exception": reason, "line": line}
 
     def _died(self, labels: Labels, rank: int | None, lines: int) -> bool:
         """Without PyTorch's prefix, a traceback can be one that the program caught and printed."""
@@ -123,7 +170,11 @@ class Failures:
         if earlier and earlier.fatal and earlier.exception and labels.rank is None:
             # torchrun's own traceback follows a worker's on the same stream.
             self._earlier[labels] = earlier
-        self._tracebacks[labels] = _Traceback(fatal=False)
+        cause = None
+        if earlier and earlier.chained:
+            telling = _TELLING_CAUSE.search(earlier.exception or "")
+            cause = earlier.cause or (earlier.exception if telling else None)
+        self._tracebacks[labels] = _Traceback(fatal=False, cause=cause)
 
     def _continue_traceback(
         self, traceback: _Traceback, line: int, labels: Labels, text: str
