@@ -54,6 +54,8 @@ def judge(runs: Sequence[RunEvidence], required: dict[str, list[str]] | None = N
                 failures.append(f"run {run.run} ended as {status}: {detail}")
             elif detail:
                 notes.append(f"Note: {detail}")
+        stopped = tables.get("exits").filter(how="stopped").select("rank", "exception")
+        notes += (f"Note: {why}." for rank, why in stopped.rows() if why and rank is None)
         for check, status, detail in (
             tables.get("checks").select("check", "status", "detail").rows()
         ):

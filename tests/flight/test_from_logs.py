@@ -3,6 +3,7 @@
 import pytest
 from support.flight import analyse, verdicts
 
+from ranktrace.cli import main
 from ranktrace.diagnose.failures import find_failures
 
 
@@ -228,3 +229,21 @@ def test_what_follows_from_being_ended_is_no_fault(tmp_path, name):
 )
 def test_slurms_word_in_another_file(tmp_path, error, want):
     assert verdicts(read(tmp_path, raised(0, error), slurm())) == want
+
+
+@pytest.mark.parametrize(
+    ("lines", "verdict"),
+    [
+        (
+            slurm(what="STEP 4711.0") + slurm() + TOLD,
+            "**Slurm ended the job at its time limit.** No",
+        ),
+        (slurm(" DUE TO PREEMPTION"), "**Slurm preempted the job.** No rank is blamed."),
+        (raised(1, BAD) + slurm(), "**Crash, rank 1.** 1 finding. Slurm ended the job at its time"),
+    ],
+)
+def test_the_summary_says_why_slurm_ended_the_job(tmp_path, capsys, lines, verdict):
+    (tmp_path / "job.out").write_text("\n".join([*lines, ""]))
+    assert main(["analyze", str(tmp_path / "job.out"), "--out", str(tmp_path / "out")]) == 0
+    assert verdict in (tmp_path / "out/public/summary.md").read_text()
+    assert capsys.readouterr().out.count("Note: Slurm") == 1

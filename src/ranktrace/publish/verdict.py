@@ -49,18 +49,27 @@ def verdict(published: Published) -> tuple[str, str]:
         )
         if count
     ]
+    ended = "".join(f" {reason}." for reason in _slurms_reasons(published))
     if published.findings:
         first = published.findings[0]
         who = f", rank{'s' * (len(first.ranks) > 1)} {ranks(first.ranks)}" if first.ranks else ""
-        return f"{first.cause.replace('_', ' ').capitalize()}{who}.", f"{', '.join(problems)}."
+        headline = f"{first.cause.replace('_', ' ').capitalize()}{who}."
+        return headline, f"{', '.join(problems)}.{ended}"
     if problems:
-        return f"{', '.join(problems)}.", "The evidence does not show a cause."
+        return f"{', '.join(problems)}.", f"The evidence does not show a cause.{ended}"
+    if ended:
+        return ended.strip(), "No rank is blamed. The job may have been advancing or stuck."
     if gaps := _gaps(published):
         return "No problem found, but the evidence is too thin to rule one out.", " ".join(gaps)
     passed = published.scan("checks").filter(pl.col("status") == "pass").collect().height
     launched = sum(run.status is not None for run in published.manifest.runs)
-    ended = f"{counted(launched, 'run')} ended as planned and " if launched else ""
-    return "No problem found.", f"{ended}{counted(passed, 'check')} passed."
+    planned = f"{counted(launched, 'run')} ended as planned and " if launched else ""
+    return "No problem found.", f"{planned}{counted(passed, 'check')} passed."
+
+
+def _slurms_reasons(published: Published) -> list[str]:
+    stops = published.scan("exits").filter(pl.col("rank").is_null(), how="stopped").collect()
+    return stops["exception"].drop_nulls().unique(maintain_order=True).to_list()
 
 
 def _gaps(published: Published) -> list[str]:
