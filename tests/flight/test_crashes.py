@@ -110,6 +110,7 @@ MODELS = "RuntimeError: DDP expects same model across all ranks, but Rank {} has
         ({1: NO_UNIQUE_ID.format(1), 2: NO_UNIQUE_ID.format(2)}, [("hang", [0])]),
         ({5: NO_UNIQUE_ID.format(1)}, [("hang", [])]),
         ({0: NOT_PASSED, 1: REACHED}, [("hang", [2, 3])]),
+        ({0: NOT_PASSED, 4: REACHED}, [("hang", [])]),
         ({r: MODELS.format(r, 9 if r == 1 else 12) for r in range(3)}, [("mismatch", [1])]),
     ],
 )

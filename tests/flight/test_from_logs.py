@@ -247,3 +247,10 @@ def test_the_summary_says_why_slurm_ended_the_job(tmp_path, capsys, lines, verdi
     assert main(["analyze", str(tmp_path / "job.out"), "--out", str(tmp_path / "out")]) == 0
     assert verdict in (tmp_path / "out/public/summary.md").read_text()
     assert capsys.readouterr().out.count("Note: Slurm") == 1
+
+
+@pytest.mark.parametrize(("second", "want"), [(2, [2]), (4, [])])
+def test_a_log_of_two_launches_is_not_one_hang(tmp_path, second, want):
+    lines = joined(timed_out(n, n, 0) for n in range(6) if n != 2)
+    lines += joined(timed_out(n, n, 0, seq=500) for n in range(6) if n != second)
+    assert verdicts(read(tmp_path, lines)) == [("hang", want)]

@@ -211,3 +211,9 @@ def test_stacks_do_not_say_in_which_group_a_call_is(tmp_path, calls, runs, want)
     stacks = [frame | {"rank": r, "function": f} for r, f in enumerate(calls.split()) if f != "-"]
     findings = find_failures(analyse(tmp_path, stacks=stacks, runs=runs))
     assert [(finding.cause, finding.ranks, finding.confidence) for finding in findings] == want
+
+
+def test_a_dump_left_from_earlier_does_not_make_its_rank_look_late(tmp_path):
+    folder = last_calls(tmp_path, {}, {}, None, {})
+    write_dump(folder / "trace_3", dump([entry(1)], 4))
+    assert verdicts(analyse(tmp_path, folder, runs=HUNG)) == [("hang", [2])]

@@ -66,10 +66,12 @@ def find_hangs(job: Job) -> list[Finding]:
     graph = WaitGraph(job)
     if not stuck and proven_moving(graph):
         return []
-    kinds = [*_idle(graph), *_left_behind(graph, stuck)]
+    # The positions in two launches cannot be compared, but a rank can be silent in both.
+    mixed = job.watchdog.relaunched and not job.dumps
+    kinds = [] if mixed else [*_idle(graph), *_left_behind(graph, stuck)]
     culprits = {rank for roots in kinds for rank in roots.ranks}
     unexplained = job.pending.keys() - culprits - graph.waiting_for(culprits)
-    deadlock = find_deadlock(graph, unexplained, stuck)
+    deadlock = None if mixed else find_deadlock(graph, unexplained, stuck)
     if not kinds and not deadlock:
         kinds = _silent(graph) or (_never_started(graph) if stuck else [])
     findings = [_finding(graph, roots, culprits) for roots in kinds]
@@ -259,6 +261,7 @@ def _silent(graph: WaitGraph) -> list[_Roots]:
         return []
     wait = _first_needing(graph, ranks)
     missing = "no whole dump" if job.dumps else "no report"
+    missing = "only an earlier dump" if job.dumped_earlier.issuperset(ranks) else missing
     statement = (
         f"{name_call(wait.call)} never finished, and {name_ranks(ranks)} left {missing}: "
         "most likely dead or stuck before the call"

@@ -14,6 +14,7 @@ from ranktrace.diagnose.failures.calls import Call, Position, from_entry
 from ranktrace.diagnose.failures.endings import Ending, Fate, read_endings
 from ranktrace.diagnose.failures.stacks import Stack, main_stacks
 from ranktrace.diagnose.failures.watchdog import Watchdog
+from ranktrace.ops import SYNCHRONIZING
 from ranktrace.store import Tables
 from ranktrace.tables.flight import DEFAULT_GROUP
 
@@ -98,7 +99,7 @@ class Job:
     @cached_property
     def members(self) -> dict[str, tuple[int, ...]]:
         """Where nothing lists a subgroup's members, those that are known to be in it."""
-        users = defaultdict(set)
+        users: dict[str, set[int]] = defaultdict(set)
         for group, ranks in self.watchdog.first_members().items():
             users[group].update(ranks[: len(self.ranks)])
         for rank, group in self.positions:
@@ -111,13 +112,14 @@ class Job:
     @cached_property
     def _progress(self) -> pl.DataFrame:
         collective = ~pl.col("is_p2p").fill_null(False)
-        seq = pl.col("collective_seq_id")
+        seq, finished = pl.col("collective_seq_id"), collective & ~pl.col("pending")
         return (
             self.entries.drop_nulls(["process_group", "collective_seq_id"])
             .group_by("rank", "process_group")
             .agg(
                 entered=seq.max(),
-                completed=pl.when(collective & ~pl.col("pending")).then(seq).max(),
+                completed=pl.when(finished).then(seq).max(),
+                synchronized=pl.when(finished & pl.col("op").is_in(SYNCHRONIZING)).then(seq).max(),
                 has_p2p=(~collective | (pl.col("p2p_seq_id").fill_null(0) > 0)).any(),
                 has_batch=(pl.col("op") == "coalesced").any(),
                 on_gloo=pl.col("profiling_name").str.starts_with("gloo").any(),
@@ -196,6 +198,23 @@ class Job:
                     )
                 )
         return dict(sorted(pending.items()))
+
+    @cached_property
+    def dumped_earlier(self) -> set[int]:
+        """Ranks whose dump ends before a collective that the waiting ranks completed with them."""
+        waiting = {(call.rank, call.group) for calls in self.pending.values() for call in calls}
+        columns = self._progress.select("rank", "process_group", "synchronized").drop_nulls()
+        untrusted = self.gloo_groups | self.unaligned
+        passed: dict[str, int] = {}
+        for rank, group, seq in columns.rows():
+            if (rank, group) in waiting and group not in untrusted:
+                passed[group] = min(passed.get(group, seq), seq)
+        return {
+            rank
+            for (rank, group), position in self.positions.items()
+            if rank in self.dumped and rank not in self.pending
+            if position.entered < passed.get(group, 0)
+        }
 
     def _blocks_unrecorded(self, rank: int, stack: Stack) -> bool:
         """NCCL records what a `wait()` waits for, so without an entry it is some other wait."""

@@ -20,6 +20,7 @@ _ABSENT = {
         r"\[Rank (?P<own>\d+)\]: Ranks? (?P<other>\d+(?:, \d+)*) failed to pass monitoredBarrier"
     ),
 }
+_REACHED = re.compile(r"Rank (?P<own>\d+) successfully reached monitoredBarrier")
 _PARAMETERS = re.compile(r"DDP expects same model .{0,40}?Rank \d+ has (\d{1,9}) params")
 _MOST_SIDES = 4
 
@@ -32,9 +33,10 @@ def _said(job: Job, fate: Fate, pattern: re.Pattern[str]) -> list[tuple[Ending, 
 def find_named_absence(job: Job) -> Finding | None:
     """The numbers are ranks within a group, so each writer's own must be its global one."""
     waiting = job.ranks_with(Fate.TIMED_OUT)
+    reached = _said(job, Fate.TIMED_OUT, _REACHED) + _said(job, Fate.LOST_PEER, _REACHED)
     for statement, pattern in _ABSENT.items():
         said = _said(job, Fate.TIMED_OUT, pattern)
-        if not said or any(str(ending.rank) != match["own"] for ending, match in said):
+        if any(str(ending.rank) != match["own"] for ending, match in said + reached):
             continue
         named = {int(rank[:7]) for _, match in said for rank in match["other"].split(", ")}
         if ranks := sorted(named - {*waiting, *job.pending}):

@@ -55,6 +55,9 @@ def undecided_hang(graph: WaitGraph) -> Finding:
     advice = _GET_DUMPS
     if graph.silent:
         reason = f"nothing is known of {name_ranks(graph.silent)}, and any of them may be the cause"
+    elif job.watchdog.relaunched and not job.dumps:
+        reason = "the logs seem to hold several launches, in which different ranks waited"
+        advice = "Analyse the part of the logs that one launch wrote."
     elif not job.dumps:
         reason = "every rank that the logs show waited; the culprit may be one that printed nothing"
     elif wait.absent or not wait.call.key:

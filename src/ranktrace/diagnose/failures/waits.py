@@ -66,7 +66,7 @@ class WaitGraph:
         job = self.job
         finished = rank in job.endings and job.endings[rank].fate is Fate.FINISHED
         known = (job.dumped, self._telling_stacks, job.pending, job.watchdog.missing)
-        return finished or any(rank in ranks for ranks in known)
+        return finished or (rank not in job.dumped_earlier and any(rank in one for one in known))
 
     @cached_property
     def _telling_stacks(self) -> Collection[int]:
@@ -85,7 +85,7 @@ class WaitGraph:
             if position and position.entered >= seq:
                 if (position.completed or 0) >= seq:
                     wait.done.append(rank)
-            elif position or self.seen(rank):
+            elif (position and rank not in self.job.dumped_earlier) or self.seen(rank):
                 wait.absent.append(rank)
             else:
                 wait.unknown.append(rank)

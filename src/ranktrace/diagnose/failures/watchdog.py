@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
@@ -42,6 +43,18 @@ class Watchdog:
 
     def of_kind(self, *kinds: str) -> list[dict[str, Any]]:
         return [event for event in self.events if event["kind"] in kinds]
+
+    @cached_property
+    def relaunched(self) -> bool:
+        """Whether a rank timed out again in a call that it had not yet made the first time."""
+        reports = defaultdict(list)
+        for event in self._with_counters():
+            if event["seq"] and event["seq"] <= event["last_enqueued"]:
+                reports[event["rank"], event["group"]].append(event)
+        return any(
+            max(e["seq"] for e in own) > min(e["last_enqueued"] for e in own)
+            for own in reports.values()
+        )
 
     def first_members(self) -> dict[str, range]:
         """Members are numbered in order, so one that keeps its number has all lower ranks too."""
