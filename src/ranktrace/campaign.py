@@ -147,7 +147,7 @@ def _as_given(config: Config) -> dict[str, Any]:
 def _plan_for(workflow: Any, user_env: Mapping[str, str]) -> Plan:
     # Snakemake has read these files too, but as ordinary YAML, in which `ON` is a boolean.
     settings = workflow.config_settings
-    config = load_config(config_files(settings.configfiles), settings.config)
+    config = load_config(config_files(settings.configfiles), _as_typed(settings))
     # The executor is not known while the Snakefile is parsed, so the profile sets this resource.
     on_slurm = "slurm" in workflow.resource_settings.resources
     plan = make_plan(config, RESULTS, on_slurm, user_env)
@@ -156,6 +156,15 @@ def _plan_for(workflow: Any, user_env: Mapping[str, str]) -> Plan:
     if not (plan.folder.public / "manifest.json").exists():
         plan.folder.done("publish").unlink(missing_ok=True)
     return plan
+
+
+def _as_typed(settings: Any) -> dict[str, Any]:
+    """The values after `--config`. Snakemake has made 2.1 of `run_id=2.10`."""
+    typed = dict(word.partition("=")[::2] for word in settings.config_args or ())
+    return {
+        key: typed[key].strip("'\"") if key in typed and type(value) in (int, float) else value
+        for key, value in settings.config.items()
+    }
 
 
 def _pending(plan: Plan) -> list[Launch]:
@@ -168,8 +177,13 @@ def _warnings(config: Config, pending: list[Launch], on_slurm: bool) -> Iterator
             yield f"debug config {launch.debug_config}: {warning}"
         if not on_slurm and _lacks_nsys(launch):
             yield launch.instruments["nsys"]["if_missing"]
-    if pending and not on_slurm and max(config.launch.nodes, *config.sweep.launch.nodes, 1) > 1:
+    if pending and not on_slurm and _asks_for_nodes(config):
         yield "without --slurm every launch runs on this one node, whatever launch.nodes says"
+
+
+def _asks_for_nodes(config: Config) -> bool:
+    overrides = (own.launch.nodes for own in config.debug_configs)
+    return max(config.launch.nodes, *config.sweep.launch.nodes, *overrides) > 1
 
 
 def _lacks_nsys(launch: Launch) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ranktrace.findings import Finding
@@ -14,3 +15,4 @@ class RunEvidence:
     debug_config: str | None  # None for files given to `analyze`
     tables: Tables
     findings: list[Finding]
+    required: Sequence[str] = ()  # the instruments that the run may not lack

@@ -10,7 +10,15 @@ from pathlib import Path
 PACKAGE = Path(__file__).parent
 
 # The code on which each stage's result depends. Launches are not here: an upgrade repeats none.
-_SHARED = ("tables", "store.py", "distinct.py", "ops.py", "frames.py", "statuses.py")
+_SHARED = (
+    "tables",
+    "store.py",
+    "distinct.py",
+    "substrings.py",
+    "ops.py",
+    "frames.py",
+    "statuses.py",
+)
 _PUBLISHING = ("publish_settings.py", "findings.py", "identifiers.py", "results.py", "verdict.py")
 STAGE_CODE = {
     "read": ("read", "limits.py", "identifiers.py", *_SHARED),

@@ -57,9 +57,11 @@ def diagnose_run(folder: ResultsFolder, run: str) -> None:
     write_whole(folder.findings(run), msgspec.json.encode(findings))
 
 
-def evidence_of(folder: ResultsFolder, run: str, debug_config: str | None) -> RunEvidence:
+def evidence_of(
+    folder: ResultsFolder, run: str, debug_config: str | None, required: Sequence[str] = ()
+) -> RunEvidence:
     findings = msgspec.json.decode(folder.findings(run).read_bytes(), type=list[Finding])
-    return RunEvidence(run, debug_config, tables_of(folder, run), findings)
+    return RunEvidence(run, debug_config, tables_of(folder, run), findings, required)
 
 
 def analyze(paths: Sequence[Path], out: Path, settings: PublishSettings | None = None) -> int:

@@ -22,13 +22,17 @@ from ranktrace.results_folder import take_lock
 
 _PR_SET_PDEATHSIG = 1
 _QUEUE_POLL_S = 2
+_SNAKEMAKE = (
+    "import ranktrace.startup, runpy; ranktrace.startup.collect_less(); "
+    "runpy.run_module('snakemake', run_name='__main__', alter_sys=True)"
+)
 
 
 def run_workflow(arguments: Sequence[str], on_slurm: bool) -> int:
     if on_slurm and not shutil.which("sbatch"):
         raise UsageError("--slurm needs sbatch on PATH: run it on a login node of the cluster")
     directory = Path(_value_of(arguments, "--directory", "-d") or ".").resolve()
-    snakemake = [sys.executable, "-m", "snakemake", "--snakefile", str(SNAKEFILE)]
+    snakemake = [sys.executable, "-c", _SNAKEMAKE, "--snakefile", str(SNAKEFILE)]
     # Each takes one value or none, so a stage that follows is not swallowed.
     flags = ["--rerun-incomplete", "--keep-incomplete", "--scheduler=greedy"]
     if not _value_of(arguments, "--cores", "-c"):
@@ -138,14 +142,14 @@ def _job_prefix(directory: Path) -> str:
 
 def _check_config_files(arguments: Sequence[str]) -> None:
     """Snakemake reads them before the Snakefile does, and answers some with a traceback."""
-    from ranktrace.config.yaml_text import read_yaml
-
     listing = False
     for word in arguments:
         flag, _, joined = word.partition("=")
         if word.startswith("-"):
             listing = flag in ("--configfile", "--configfiles")
         if listing and (name := joined if word.startswith("-") else word):
+            from ranktrace.config.yaml_text import read_yaml
+
             if not read_yaml(Path(name)):
                 raise UsageError(f"{name} sets no key")
             if b"\0" in Path(name).read_bytes():

@@ -13,6 +13,7 @@ from typing import IO, Any
 
 import msgspec
 
+from ranktrace import startup
 from ranktrace.errors import GateError, RanktraceError, report
 from ranktrace.files import write_whole
 from ranktrace.plan.model import Plan
@@ -21,6 +22,7 @@ from ranktrace.programs import NSYS_VARIABLE
 OWNER_VARIABLE = "RANKTRACE_OWNER_PID"
 
 _OWNER_POLL_S = 0.5
+_LAUNCHING = ("launch", "lab_capture")
 
 
 def launch(plan: Plan, run: str, attempt: str = "1") -> None:
@@ -72,11 +74,11 @@ def publish(plan: Plan) -> None:
     in_order = sorted(plan.launches, key=lambda planned: planned.repeat)
     position = {p.variant: at for at, p in enumerate(in_order) if p.repeat == 1}
     in_order.sort(key=lambda planned: position[planned.variant])
-    runs = [pipeline.evidence_of(plan.folder, p.run, p.debug_config) for p in in_order]
+    runs = [pipeline.evidence_of(plan.folder, p.run, p.debug_config, p.required) for p in in_order]
     settings = PublishSettings(**plan.config["publish"])
     across = campaign_tables(runs, plan.config, settings)
     publish.publish(plan.folder.root, runs, settings, config=plan.config, campaign=across.tables)
-    verdict = judge(runs, {planned.run: planned.required for planned in in_order})
+    verdict = judge(runs)
     verdict.winners = across.winners
     write_whole(plan.folder.verdict, msgspec.json.encode(verdict))
 
@@ -88,8 +90,8 @@ def gate(plan: Plan) -> None:
     print(verdict.text(plan.folder), file=sys.stderr)
     if verdict.failures:
         raise GateError(
-            f"{len(verdict.failures)} failure(s); the evidence is published. "
-            "To launch the failed runs again, add `--config retry_failed=true`."
+            f"{len(verdict.failures)} failure(s); the evidence is published. To launch again the "
+            "runs that did not finish or lacked an instrument, add `--config retry_failed=true`."
         )
 
 
@@ -174,6 +176,9 @@ def _end_with(owner: int) -> None:
 
 
 def main(stage: str, plan_path: str, log_path: str, *arguments: str) -> int:
+    startup.collect_less()
+    if stage not in _LAUNCHING:
+        startup.start_no_blas_threads()
     plan = Plan.read(Path(plan_path))
     sys.stderr = _Tee(sys.stderr, Path(log_path).open("a", encoding="utf-8"))  # noqa: SIM115
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -18,6 +18,7 @@ Frame = TypeVar("Frame", pl.DataFrame, pl.LazyFrame)
 _ROWS_PER_PART = 250_000
 # Below this many rows, planning a query costs more than running it.
 _FEW_ROWS = 20_000
+_FEW_BYTES = 128 << 10
 _AMENDED = "{}+amended"
 
 
@@ -63,7 +64,10 @@ def part_name(table: str, part: str, number: int) -> str:
 
 
 def write_part(frames: Iterable[pl.DataFrame], path: Path) -> None:
-    pl.concat(frames).write_parquet(path, compression="lz4", statistics=False)
+    rows = pl.concat(frames)
+    # A scan puts empty columns back. The first stays, so that the rows can be counted.
+    empty = [nulls.name for nulls in rows.null_count() if nulls.item() == rows.height]
+    rows.drop(empty[1:]).write_parquet(path, compression="lz4", statistics=False)
 
 
 class TableWriter:
@@ -144,6 +148,7 @@ class Tables:
     def __init__(self, *folders: Path) -> None:
         self.folders = folders
         self._rows: dict[str, int] = {}
+        self._short: dict[str, pl.DataFrame | None] = {}
 
     @cached_property
     def _parts(self) -> dict[str, list[str]]:
@@ -158,26 +163,45 @@ class Tables:
             parts.update(found)
         return parts
 
-    def scan(self, table: str) -> pl.LazyFrame:
-        """The table's rows in the order written; no rows if nothing wrote it."""
-        if table not in self._parts:
-            return _empty(table).lazy()
-        rows = _scan(table, self._parts[table])
-        if amended := self._parts.get(_AMENDED.format(table)):
-            newer = pl.scan_parquet(amended, glob=False)
-            both = pl.concat([rows.drop(newer.collect_schema()), newer], how="horizontal")
-            return both.select(list(TABLES[table].schema))
-        return rows
+    def scan(self, table: str, *columns: str) -> pl.LazyFrame:
+        """The table's rows in the order written; no rows if nothing wrote it.
+
+        Filters reach the files of an amended table only if no amended column is asked for.
+        """
+        if (held := self._held(table)) is None:
+            return self._from_files(table, columns)
+        return held.lazy().select(columns) if columns else held.lazy()
 
     def get(self, table: str) -> pl.DataFrame:
-        return self.scan(table).collect()
+        held = self._held(table)
+        return self._from_files(table).collect() if held is None else held.clone()
 
     def rows(self, table: str) -> int:
-        if table not in self._parts:
-            return 0
+        if (held := self._held(table)) is not None:
+            return held.height
         if table not in self._rows:
             self._rows[table] = _scan(table, self._parts[table]).select(pl.len()).collect().item()
         return self._rows[table]
+
+    def _held(self, table: str) -> pl.DataFrame | None:
+        """A short table stays in memory: opening its file costs more than most queries on it."""
+        if table not in self._parts:
+            return _empty(table)
+        if table not in self._short:
+            self._short[table] = None
+            if sum(map(os.path.getsize, self._parts[table])) < _FEW_BYTES:
+                rows = self._from_files(table).head(_FEW_ROWS).collect()
+                self._short[table] = rows if rows.height < _FEW_ROWS else None
+        return self._short[table]
+
+    def _from_files(self, table: str, columns: Sequence[str] = ()) -> pl.LazyFrame:
+        wanted = columns or list(TABLES[table].schema)
+        rows = _scan(table, self._parts[table])
+        if amended := self._parts.get(_AMENDED.format(table)):
+            newer = pl.scan_parquet(amended, glob=False)
+            if not set(wanted).isdisjoint(names := newer.collect_schema()):
+                rows = pl.concat([rows.drop(names), newer], how="horizontal")
+        return rows.select(wanted)
 
 
 @cache

@@ -44,8 +44,7 @@ def for_terminal(lines: Sequence[str]) -> str:
     return _CONTROL_CHARACTERS.sub("?", "\n".join(lines))
 
 
-def judge(runs: Sequence[RunEvidence], required: dict[str, list[str]] | None = None) -> Verdict:
-    """`required` names the instruments that each run may not lack."""
+def judge(runs: Sequence[RunEvidence]) -> Verdict:
     failures, notes = [], []
     for run in runs:
         tables = run.tables
@@ -63,12 +62,11 @@ def judge(runs: Sequence[RunEvidence], required: dict[str, list[str]] | None = N
                 failures.append(f"run {run.run} computed a wrong result: {detail}")
             elif status == "fail":
                 notes.append(f"Check {check} failed in {run.run}: {detail}")
-        needed = (required or {}).get(run.run, [])
         reports = tables.get("instruments").unique(
             ["instrument", "rank", "host"], keep="last", maintain_order=True
         )
         for name, status, detail in reports.select("instrument", "status", "detail").rows():
-            if status in ("not_available", "failed") and name in needed:
+            if status in ("not_available", "failed") and name in run.required:
                 failures.append(f"run {run.run} requires {name}: {detail}")
             elif status in ("not_available", "failed"):
                 notes.append(f"Without {name}: {detail}")

@@ -81,6 +81,13 @@ def test_a_dry_run_lists_the_launches_and_warns(tmp_path):
     assert not (tmp_path / "results").exists()
 
 
+def test_a_run_id_that_looks_like_a_number_stays_as_typed(tmp_path):
+    config = "debug_configs: [{name: a, launch: {nodes: 2}}]"
+    done = run_campaign(tmp_path, config, "--dry-run", "--config", "run_id=2.10", "repeats=2")
+    assert "results/2.10/" in done.stdout
+    assert "runs on this one node" in done.stderr
+
+
 def test_analyze_reports_damaged_files_and_reads_the_rest(tmp_path):
     job = tmp_path / "job"
     job.mkdir()

@@ -4,9 +4,10 @@ import socket
 
 import pandas as pd
 import polars as pl
+import pyarrow.parquet
 import pytest
 from pydantic import ValidationError
-from support.publishing import all_text, make_run, publish_tables, snapshot
+from support.publishing import all_text, make_names, make_run, publish_tables, snapshot
 
 import ranktrace
 from ranktrace.errors import UsageError
@@ -179,6 +180,42 @@ def test_settings_are_published_by_allowlist(tmp_path):
     )
     assert ranktrace.load(tmp_path)["settings"].value.tolist() == [v for _, v in expected.values()]
     assert "1234" not in (tmp_path / "public/findings.json").read_text()
+
+
+def test_a_name_that_is_also_a_word_of_ours_is_hidden_in_the_users_part_of_the_config(tmp_path):
+    config = {
+        "debug_configs": [{"name": "on_latency", "env": {"MY_NODE": "latency"}}],
+        "workload": {"args": ["--name", "straggler-test"]},
+    }
+    public = publish_tables(
+        tmp_path,
+        config=config,
+        options={"allow_env": ["MY_NODE"], "allow_args": ["--name"]},
+        processes=[{"rank": 0, "host": "latency"}],
+        identifiers=[{"kind": "user", "value": "straggler"}],
+    )
+    assert json.loads((public / "manifest.json").read_text())["config"] == {
+        "debug_configs": [{"name": "on_host-1", "env": {"MY_NODE": "host-1"}}],
+        "workload": {"args": ["--name", "<user>-test"]},
+    }
+
+
+def test_a_short_name_is_not_spared_for_being_part_of_a_word_of_ours():
+    assert make_names(user=["eric", "late"]).without_own_words().users == {"eric"}
+
+
+def test_no_dictionary_of_a_long_table_keeps_a_private_value(tmp_path):
+    """The hosts end just before a batch does, in the middle of the private file's row group."""
+    rows = [{"kind": "other", "host": "kestrel-07", "pid": 987_654}] * 199_000
+    rows += [{"kind": "other", "pid": 876_543}] * 40_000
+    file = publish_tables(tmp_path, nccl_debug_evidence=rows) / "tables/nccl_debug_evidence.parquet"
+    hosts = pyarrow.parquet.read_table(file, read_dictionary=["host"])["host"]
+    assert {name for chunk in hosts.chunks for name in chunk.dictionary.to_pylist()} == {"host-1"}
+    assert hosts.null_count == 40_000
+    assert pl.read_parquet(file)["pid"].rle().to_list() == [
+        {"len": 199_000, "value": 1},
+        {"len": 40_000, "value": 2},
+    ]
 
 
 def test_the_config_is_published_by_allowlist(tmp_path):

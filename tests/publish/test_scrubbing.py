@@ -193,6 +193,12 @@ def test_a_column_is_scrubbed_as_its_values_are():
     single = make_sanitizer(**NAMES)
     one_by_one = [scrub_all(single, [text])[0] for text in texts]
     assert scrub_all(make_sanitizer(**NAMES), texts) == one_by_one
+    # Long columns take other ways: one if their values repeat, and one if they do not.
+    repeating = make_sanitizer(**NAMES)
+    assert scrub_all(repeating, texts[:1] * 6000) == one_by_one[:1] * 6000
+    assert scrub_all(repeating, texts * 60) == one_by_one * 60
+    varied = [f"step {number}" for number in range(6000)]
+    assert scrub_all(make_sanitizer(**NAMES), varied + texts) == varied + one_by_one
 
 
 PIECES = st.sampled_from([*HIDDEN, *INTACT])

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 from support.publishing import make_run, publish_tables
 
+from ranktrace import load
 from ranktrace.findings import Finding
 from ranktrace.publish import markdown, publish
 from ranktrace.publish_settings import PublishSettings
@@ -52,9 +53,10 @@ def test_the_verdict_claims_no_more_than_the_evidence_shows(tmp_path, changes, v
 def test_a_campaign_that_lacked_a_required_instrument_is_not_called_well(
     tmp_path, required, status, is_lacked
 ):
-    config = {"debug_configs": [{"name": "plain", "required": required}, {"name": "other"}]}
-    reports = [{"instrument": "nsys", "status": status}]
-    first = summary_of(tmp_path, config=config, instruments=reports, **HEALTHY).split("\n\n")[2]
+    run = make_run(tmp_path, instruments=[{"instrument": "nsys", "status": status}], **HEALTHY)
+    publish(tmp_path, [replace(run, required=required)], PublishSettings())
+    assert load(tmp_path)["instruments"]["required"].tolist() == [bool(required)]
+    first = (tmp_path / "public/summary.md").read_text().split("\n\n")[2]
     assert ("**No problem found.**" not in first) == is_lacked
     assert ("A required instrument did not work: nsys." in first) == is_lacked
 

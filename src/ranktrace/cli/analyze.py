@@ -7,6 +7,8 @@ output and nccl-tests results, plain or compressed.
 import argparse
 from pathlib import Path
 
+from ranktrace import startup
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("paths", nargs="+", type=Path, metavar="PATH", help="a file or a folder")
@@ -19,6 +21,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    startup.collect_less()
+    startup.start_no_blas_threads()
     from ranktrace.pipeline import analyze
 
     if args.configfile is None:

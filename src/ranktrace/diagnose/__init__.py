@@ -7,10 +7,8 @@ from typing import get_args
 from ranktrace.diagnose.failures import find_failures
 from ranktrace.diagnose.settings import find_misconfiguration
 from ranktrace.diagnose.slowness import find_slowness
-from ranktrace.findings import Confidence, Finding
+from ranktrace.findings import FAILURE_CAUSES, Confidence, Finding
 from ranktrace.store import Tables
-
-_FAILURES = ("mismatch", "crash", "hang")
 
 
 def diagnose(tables: Tables) -> list[Finding]:
@@ -21,7 +19,7 @@ def diagnose(tables: Tables) -> list[Finding]:
 
 
 def _importance(finding: Finding) -> tuple[bool, float, int]:
-    if finding.cause in _FAILURES:
+    if finding.cause in FAILURE_CAUSES:
         return False, 0.0, 0
     return True, -(finding.time_lost_s or 0.0), get_args(Confidence).index(finding.confidence)
 

@@ -15,7 +15,8 @@ from typing import Any
 from ranktrace.errors import UsageError
 from ranktrace.launch.agents import Agents
 from ranktrace.launch.progress import Progress
-from ranktrace.plan.model import Launch, Status
+from ranktrace.plan.model import Launch
+from ranktrace.statuses import Status
 from ranktrace.worker.control import Control
 
 _TICK_S = 0.5

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import msgspec
 
 from ranktrace.results_folder import ResultsFolder
-from ranktrace.statuses import Status as Status
+from ranktrace.statuses import Status
 
 
 class Program(msgspec.Struct, kw_only=True):

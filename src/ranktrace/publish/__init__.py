@@ -13,7 +13,7 @@ import polars as pl
 
 from ranktrace.errors import GateError
 from ranktrace.evidence import RunEvidence
-from ranktrace.findings import Finding
+from ranktrace.findings import FAILURE_CAUSES, Finding
 from ranktrace.publish.leaks import find_leaks
 from ranktrace.publish.manifest import (
     build_manifest,
@@ -32,8 +32,6 @@ from ranktrace.publish.swap import files_in, refuse_foreign_files, replace_folde
 from ranktrace.publish.tables import write_tables
 from ranktrace.publish.timeline import write_timeline
 from ranktrace.publish_settings import PublishSettings
-
-_FAILURES = ("mismatch", "crash", "hang")
 
 
 def _write_timeline(published: Published) -> None:
@@ -100,7 +98,7 @@ def _findings(runs: Sequence[RunEvidence], sanitizer: Sanitizer) -> list[Finding
     """Each run's order is kept. Across runs, failures come first, then each run's best."""
     ranked = []
     for run in runs:
-        failures = [at for at, found in enumerate(run.findings) if found.cause in _FAILURES]
+        failures = [at for at, found in enumerate(run.findings) if found.cause in FAILURE_CAUSES]
         for position, finding in enumerate(run.findings):
             priority = (position > max(failures, default=-1), position)
             ranked.append((priority, sanitizer.finding(finding, run.run)))

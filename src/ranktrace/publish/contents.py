@@ -17,7 +17,6 @@ from urllib.parse import unquote
 import polars as pl
 import polars.selectors as cs
 
-_SAMPLE_ROWS = 5000
 _CHUNK_CHARACTERS = 1 << 20
 _GZIP = b"\x1f\x8b"
 _PARQUET = b"PAR1"
@@ -68,12 +67,10 @@ def _parquet_cells(table: pl.LazyFrame) -> Iterator[Texts]:
     schema = table.collect_schema()
     yield whole("the header", list(schema))
     textual = table.select((~(cs.numeric() | cs.boolean())).cast(pl.String))
-    for sample in textual.head(_SAMPLE_ROWS).collect():
-        cells = textual.select(text=pl.col(sample.name))
-        # Finding the distinct values of a column that has many costs more than it saves.
-        if sample.n_unique() * 10 < len(sample):
-            cells = cells.unique().collect(engine="streaming").lazy()
-        yield Texts(cells.with_columns(column=pl.lit(sample.name)), partial(_row_of, textual))
+    # One at a time: polars then tests a column's dictionary, and not each of its cells.
+    for at, name in enumerate(textual.collect_schema()):
+        cells = textual.select(text=pl.nth(at), column=pl.lit(name))
+        yield Texts(cells, partial(_row_of, textual))
 
 
 def _row_of(table: pl.LazyFrame, column: str | None, value: str, _: str) -> str:

@@ -77,7 +77,7 @@ class PrivateNames:
         """For text that ranktrace wrote itself, where a host called `latency` is no leak."""
         return PrivateNames(
             **{
-                kind: {name for name in names if not is_own_text(name)}
+                kind: {name for name in names if not _is_own_name(name)}
                 for kind, names in vars(self).items()
             }
         )
@@ -85,6 +85,14 @@ class PrivateNames:
 
 def having(level: Strength, names: Iterable[str]) -> list[str]:
     return sorted(name for name in names if strength(name) is level)
+
+
+@cache
+def _is_own_name(name: str) -> bool:
+    """A name that counts only as a whole word cannot be taken for a part of one of ours."""
+    if strength(name) is not Strength.WORD or not is_own_text(name):
+        return is_own_text(name)
+    return bool(re.search(rf"(?<![a-z0-9]){re.escape(name.lower())}(?![a-z0-9])", _own_text()))
 
 
 @cache

@@ -79,15 +79,19 @@ def run_batches(
         if not rows:
             continue
         labels = [
-            pl.Series(column, [name and sanitizer.run_name(name)], pl.String)
+            pl.lit(name and sanitizer.run_name(name), pl.String).alias(column)
             for column, name in zip(_RUN_COLUMNS, (run.run, run.debug_config), strict=True)
         ]
         source = run.tables.scan(table)
+        if table == "instruments":
+            # The config can change this after the launch.
+            source = source.with_columns(required=pl.col("instrument").is_in(list(run.required)))
         # Slices, unlike a stream's batches, are the same every time, and aliases with them.
         for start in range(0, rows, _BATCH_ROWS):
-            batch = sanitizer.frame(table, source.slice(start, _BATCH_ROWS).collect())
-            repeated = [label.new_from_index(0, batch.height) for label in labels]
-            yield pl.DataFrame([*repeated, *batch.drop(_RUN_COLUMNS, strict=False)])
+            piece = source.slice(start, _BATCH_ROWS)
+            # Only a stream leaves columns dictionary-encoded.
+            batch = pl.concat(piece.collect_batches()) if rows > MOST_CSV_ROWS else piece.collect()
+            yield sanitizer.frame(table, batch).select(*labels, pl.exclude(_RUN_COLUMNS))
 
 
 def _with_public_types(table: str, frame: pl.DataFrame) -> pl.DataFrame:

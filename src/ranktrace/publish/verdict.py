@@ -89,8 +89,5 @@ def _gaps(published: Published) -> list[str]:
 
 def _lacked_requirements(published: Published) -> list[str]:
     """Each of these fails the campaign."""
-    configs = (published.manifest.config or {}).get("debug_configs", [])
-    required = {(own.get("name"), name) for own in configs for name in own.get("required", [])}
-    absent = incomplete_instruments(published).filter(pl.col("status") != "partial")
-    lacked = required.intersection(absent.select("debug_config", "instrument").rows())
-    return sorted({name for _, name in lacked})
+    lacked = incomplete_instruments(published).filter("required", pl.col("status") != "partial")
+    return sorted(set(lacked["instrument"]))

@@ -9,7 +9,6 @@ from pathlib import Path
 
 from ranktrace.errors import UnreadableError
 from ranktrace.programs import HOW_TO_GET_NSYS, find_nsys
-from ranktrace.read.nsys_sqlite import read_export
 from ranktrace.read.source import Outcome, Source
 from ranktrace.store import TableWriter
 
@@ -26,6 +25,8 @@ def recognizes(source: Source) -> bool:
 
 
 def read(source: Source, out: TableWriter) -> Outcome:
+    from ranktrace.read.nsys.export import read_export
+
     nsys = find_nsys()
     if nsys is None:
         raise UnreadableError(

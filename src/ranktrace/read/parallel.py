@@ -10,6 +10,7 @@ from concurrent.futures.process import BrokenProcessPool
 from multiprocessing.context import SpawnContext
 from pathlib import Path
 
+from ranktrace import startup
 from ranktrace.errors import RanktraceError
 from ranktrace.read.batches import Batch, ReadFile, read_batch
 
@@ -111,6 +112,7 @@ def _results(helping: list[Future[list[ReadFile]]], tick: Callable[[], object]) 
 
 def _join(turns: _Turns) -> None:
     global _turns
+    startup.collect_less()
     _turns = turns
 
 

@@ -36,7 +36,7 @@ def debug_lines_present(tables: Tables) -> Check:
     due, notes = _due_kinds(tables, settings)
     if level == "TRACE":
         notes.append("TRACE lines are not expected, as only a library built with TRACE=1 has them")
-    kinds = tables.scan("nccl_debug_evidence").group_by("kind").len()
+    kinds = tables.scan("nccl_debug_evidence", "kind").group_by("kind").len()
     found = dict(kinds.collect(engine="streaming").rows())
     note = "".join(f"; {words}" for words in notes)
     if missing := [f"{kind} lines ({cause})" for kind, cause in due.items() if kind not in found]:

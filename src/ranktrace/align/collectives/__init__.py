@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -26,17 +27,22 @@ def build_collectives(tables: Tables, out: TableWriter, others: Sequence[Path] =
     agreement = Agreement()
     world = job.world_size(tables)
     with TemporaryDirectory(dir=out.folder, prefix=".joining") as scratch:
-        parts = _spilled(_placed(sources.joined(agreement), tables, world), Path(scratch))
-        if parts:
-            keys = keys_by_order(pl.concat(parts), _has_subgroups(tables, world))
-            parts = [_with_keys(part, keys) for part in parts]
-            rows = pl.concat(parts)
+        placed = _placed(sources.joined(agreement), tables, world)
+        if (first := next(placed, None)) is not None:
+            batches: Iterable[pl.DataFrame] = chain([first], placed)
+            if sources.present == ["nccl_log"]:
+                # Without times, numbers or groups no row bears on another, so none has to wait.
+                rows = first.clear().lazy()
+            else:
+                parts = _keyed(_spilled(batches, Path(scratch)), _has_subgroups(tables, world))
+                rows, batches = pl.concat(parts), (part.collect() for part in parts)
+            del first
             clocks = estimate_clocks(rows, tables.get("clock_probes"))
             out.write("clocks", clock_table(clocks))
             waits = Waits(rows, clocks, world)
             choices = Choices(rows, tables, world, others, Path(scratch))
-            for part in parts:
-                done = choices.apply(waits.apply(part.collect()))
+            for batch in batches:
+                done = choices.apply(waits.apply(batch))
                 words = spell_marks(done["marks"].unique(), len(sources.present) > 1)
                 out.write("collectives", done.with_columns(words).select(*_COLUMNS))
     out.write_rows("checks", [_sources_agree(sources.present, agreement)])
@@ -105,14 +111,16 @@ def _spilled(batches: Iterable[pl.DataFrame], folder: Path) -> list[pl.LazyFrame
     return parts if held is None else [*parts, held.lazy()]
 
 
-def _with_keys(part: pl.LazyFrame, keys: pl.DataFrame) -> pl.LazyFrame:
+def _keyed(parts: list[pl.LazyFrame], subgroups: bool) -> list[pl.LazyFrame]:
+    keys = keys_by_order(pl.concat(parts), subgroups)
     if keys.is_empty():
-        return part
-    return (
+        return parts
+    return [
         part.join(keys.lazy(), on="id", how="left", maintain_order="left")
         .with_columns(key=pl.coalesce("key", "key_right"), lane=pl.coalesce("lane", "lane_right"))
         .drop("key_right", "lane_right")
-    )
+        for part in parts
+    ]
 
 
 def _sources_agree(present: Sequence[str], agreement: Agreement) -> Check:

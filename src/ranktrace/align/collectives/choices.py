@@ -151,9 +151,9 @@ class Choices:
         )
         marks = {1: MARK[ALGORITHM_BY_SIZE], 3: MARK[ALGORITHM_BORROWED]}
         marks |= {tier + 1: mark for tier, mark in marks.items()}
-        return looked_up(rows, chosen, "case").with_columns(
-            marks=pl.col("marks")
-            | pl.col("tier").replace_strict(marks, default=0, return_dtype=pl.Int64)
+        how = pl.col("tier").replace_strict(marks, default=0, return_dtype=pl.Int64)
+        return looked_up(rows, chosen.select("case", *_CHOICE, how=how), "case").with_columns(
+            marks=pl.col("marks") | pl.col("how").fill_null(0)
         )
 
     def _with_transports(self, rows: pl.DataFrame) -> pl.DataFrame:

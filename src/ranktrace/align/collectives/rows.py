@@ -150,6 +150,9 @@ def hashed(*columns: str | pl.Expr) -> pl.Expr:
 
 def looked_up(rows: pl.DataFrame, table: pl.DataFrame, key: str) -> pl.DataFrame:
     """A left join with a table that has each key once, without copying the rows' other columns."""
+    if table.is_empty():
+        blanks = table.drop(key).schema.items()
+        return rows.with_columns(pl.lit(None, dtype).alias(name) for name, dtype in blanks)
     found = rows.select(key).join(table, on=key, how="left", maintain_order="left")
     return rows.hstack(found.drop(key))
 

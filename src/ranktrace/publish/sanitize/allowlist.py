@@ -12,6 +12,8 @@ from ranktrace.publish_settings import PublishSettings
 
 HIDDEN = "<hidden>"
 
+_Scrub = Callable[[str], str]
+
 # Settings whose values are words of a library's own.
 _WORD_SETTINGS = re.compile(
     r"[NR]CCL_(?:ALGO|PROTO|DEBUG|DEBUG_SUBSYS|NET|NET_PLUGIN|TUNER_PLUGIN|PROFILER_PLUGIN"
@@ -27,10 +29,10 @@ _LIBRARY = re.compile(r"(?:[NR]CCL|MSCCL|GLOO|(?:PY)?TORCH|CUDA|CUBLAS|HSA|OMP|M
 _IDENTIFYING = re.compile(r"_(?:ID|UUID|PORT|ADDR|HOSTID|PKEY)$")
 _NUMBER_OR_SWITCH = re.compile(r"-?\d{1,12}(?:\.\d+)?[KMG]?|true|false|on|off|yes|no|", re.I)
 
-# Config keys whose text is a word of ours or a name that the results show anyway.
-_WORD_KEYS = frozenset(
-    "run_id backend name instruments required ops dtypes sizes debug_config range "  # noqa: SIM905
-    "operators causes".split()
+# Config keys whose text is a name that the results show anyway, and those that hold words of ours.
+_NAME_KEYS = frozenset({"run_id", "name", "debug_config"})
+_WORD_KEYS = _NAME_KEYS | frozenset(
+    "backend instruments required ops dtypes sizes range operators causes".split()  # noqa: SIM905
 )
 _PRIVATE_KEYS = frozenset({"patterns", "allow_env", "allow_args", "account"})
 
@@ -66,8 +68,11 @@ class Allowlist:
             shown.append(word if allowed else HIDDEN)
         return shown
 
-    def config(self, value: Any, scrub: Callable[[str], str], key: str = "") -> Any:
-        """Numbers, switches and known words. Keys that hold anything else are left out."""
+    def config(self, value: Any, scrub: _Scrub, scrub_ours: _Scrub, key: str = "") -> Any:
+        """Numbers, switches and known words. Keys that hold anything else are left out.
+
+        `scrub` is for what the user chose, and `scrub_ours` for the words of the config's schema.
+        """
         if key == "env" and isinstance(value, Mapping):
             return {scrub(name): self._setting(name, item, scrub) for name, item in value.items()}
         if key == "args" and isinstance(value, Mapping):
@@ -79,17 +84,19 @@ class Allowlist:
             return [scrub(word) for word in self.arguments(value)]
         if isinstance(value, Mapping):
             return {
-                scrub(str(name)): self.config(item, scrub, str(name))
+                scrub_ours(str(name)): self.config(item, scrub, scrub_ours, str(name))
                 for name, item in value.items()
                 if _is_publishable(str(name), item)
             }
         if isinstance(value, list | tuple):
-            return [self.config(item, scrub, key) for item in value]
+            return [self.config(item, scrub, scrub_ours, key) for item in value]
         if isinstance(value, str):
-            return scrub(value) if key in _WORD_KEYS else HIDDEN
+            if key not in _WORD_KEYS:
+                return HIDDEN
+            return scrub(value) if key in _NAME_KEYS else scrub_ours(value)
         return value if value is None or isinstance(value, int | float) else HIDDEN
 
-    def _setting(self, name: str, value: Any, scrub: Callable[[str], str]) -> Any:
+    def _setting(self, name: str, value: Any, scrub: _Scrub) -> Any:
         if isinstance(value, list | tuple):
             return [self._setting(name, item, scrub) for item in value]
         if value is None:

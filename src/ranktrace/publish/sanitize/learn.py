@@ -131,7 +131,7 @@ def _telling_values(run: RunEvidence) -> Iterator[tuple[Privacy, list[Any]]]:
         for name, column in table.columns.items():
             if column.privacy in (Privacy.SAFE, Privacy.PRIVATE):
                 continue
-            values = run.tables.scan(table.name).select(name).drop_nulls()
+            values = run.tables.scan(table.name, name).drop_nulls()
             if column.privacy in (Privacy.TEXT, Privacy.RANGE, Privacy.FRAME):
                 values = values.filter(pl.col(name).str.contains(_TELLING))
             privacies.append(column.privacy)

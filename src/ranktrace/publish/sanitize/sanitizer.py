@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 import polars as pl
 
-from ranktrace.distinct import codes_of, number_distinct
+from ranktrace.distinct import SHORT_ROWS, Translation, map_distinct
 from ranktrace.findings import Evidence, Finding
 from ranktrace.publish.names import PrivateNames
 from ranktrace.publish.sanitize import shapes
@@ -86,13 +86,18 @@ class Sanitizer:
         )
         self._text = Scrubber([file_rule, *rules], settings.patterns)
         self.run_name = Distinct(self._text.text)
+        self._translations: dict[tuple[str, str, pl.DataType], Translation] = {}
 
     def frame(self, table: str, frame: pl.DataFrame) -> pl.DataFrame:
         frame = frame.drop(name for name in frame.columns if self._is_withheld(table, name))
         if table == "settings":
             values = [self._setting(*row) for row in frame.select("name", "value").rows()]
             frame = frame.with_columns(value=pl.Series(values, dtype=pl.String))
-        cleaned = frame.with_columns(self._column(table, column) for column in frame)
+        if frame.height > SHORT_ROWS:
+            columns = (frame.select(pl.nth(at)) for at in range(frame.width))
+            cleaned = pl.concat((self._long_column(table, c) for c in columns), how="horizontal")
+        else:
+            cleaned = pl.DataFrame([self._column(table, column) for column in frame])
         if table == "facts":
             values = [self._fact(*row) for row in frame.select("name", "value").rows()]
             cleaned = cleaned.with_columns(value=pl.Series(values, dtype=pl.String))
@@ -113,9 +118,9 @@ class Sanitizer:
         )
 
     def config(self, config: Mapping[str, Any]) -> dict[str, Any]:
-        published: dict[str, Any] = self._allowlist.config(config, self._words.text)
-        if "run_id" in published:
-            published["run_id"] = self._text.text(config["run_id"])
+        published: dict[str, Any] = self._allowlist.config(
+            config, self._text.text, self._words.text
+        )
         return published
 
     def _evidence(self, evidence: Evidence) -> Evidence:
@@ -151,13 +156,25 @@ class Sanitizer:
             return f"{self._value(Privacy.RANGE, name)}/{kernel}"
         return value
 
+    def _long_column(self, table: str, column: pl.DataFrame) -> pl.DataFrame:
+        ((name, dtype),) = column.schema.items()
+        if column.null_count().item() == column.height:
+            # Made anew, since it can carry the dictionary of the rows around it.
+            return pl.DataFrame(schema=column.schema).clear(column.height)
+        if dtype.is_float():
+            return self._column(table, column.to_series()).to_frame()
+        if not _needs_cleaning(table, name, dtype):
+            return column
+        translation = Translation(partial(self._column, table))
+        return self._translations.setdefault((table, name, dtype), translation).apply(column)
+
     def _column(self, table: str, column: pl.Series) -> pl.Series:
         privacy = privacy_of(table, column.name)
         if column.null_count() == len(column):
             return column
         if column.dtype.is_float():
             return column if column.is_finite().all() else column.set(~column.is_finite(), None)
-        if column.dtype != pl.String and privacy is not Privacy.PROCESS:
+        if not _needs_cleaning(table, column.name, column.dtype):
             return column
         if column.name in _RUN_COLUMNS:
             return _map_distinct(column, self.run_name)
@@ -203,7 +220,9 @@ class Sanitizer:
         return self._aliases.of("range", name)
 
 
+def _needs_cleaning(table: str, column: str, dtype: pl.DataType) -> bool:
+    return dtype == pl.String or privacy_of(table, column) is Privacy.PROCESS
+
+
 def _map_distinct(column: pl.Series, replace: Callable[[Any], Any]) -> pl.Series:
-    places, first = number_distinct(codes_of(column))
-    new = [None if value is None else replace(value) for value in column.gather(first)]
-    return pl.Series(column.name, new, column.dtype).gather(places)
+    return map_distinct(column, lambda values: list(map(replace, values)))

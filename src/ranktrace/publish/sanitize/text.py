@@ -8,9 +8,10 @@ from collections.abc import Sequence
 
 import polars as pl
 
-from ranktrace.distinct import codes_of, number_distinct
+from ranktrace.distinct import SHORT_ROWS, map_distinct
 from ranktrace.publish.sanitize.allowlist import HIDDEN
 from ranktrace.publish.sanitize.rule import Rule, Span, apply_spans
+from ranktrace.substrings import between
 
 # Just under what a spreadsheet's cell holds.
 _LONGEST_TEXT = 30_000
@@ -46,10 +47,8 @@ class Scrubber:
     def column(self, column: pl.Series) -> pl.Series:
         """The same as `text` on each value."""
         # A user's pattern can match across the cut that the shortcut makes.
-        if len(column) < _HINTS_FROM or self._patterns:
-            return self._by_distinct_value(column)
-        if not (column.str.len_bytes() > _SHORTEST_CALL).any():
-            return self._by_distinct_value(column)
+        if len(column) <= SHORT_ROWS or self._patterns or not _has_long_text(column):
+            return map_distinct(column, self._values)
         text = pl.col("text")
 
         def place(words: str) -> pl.Expr:
@@ -61,31 +60,26 @@ class Scrubber:
             .with_columns(is_call=text.str.contains(_CALL_HEAD))
             .with_columns(count=place(" count "), rest=place(" datatype "))
             .select(
-                head=text.str.head(place(" sendbuff ")),
+                head=between(text, 0, place(" sendbuff ")),
                 buffers=pl.when("is_call").then(pl.lit(_CALL_BUFFERS)),
-                count=text.cast(pl.Binary)
-                .bin.slice("count", pl.col("rest") - pl.col("count"))
-                .cast(pl.String),
-                rest=text.cast(pl.Binary).bin.slice(pl.col("rest").fill_null(0)).cast(pl.String),
+                count=between(text, pl.col("count"), pl.col("rest")),
+                rest=between(text, pl.col("rest").fill_null(0)),
             )
             .collect()
         )
-        rest = self._by_distinct_value(parts["rest"])
+        rest = map_distinct(parts["rest"], self._values)
         whole = pl.concat_str(pl.all(), ignore_nulls=True)
         joined = pl.when(pl.col("rest").is_not_null()).then(whole).alias(column.name)
         return parts.with_columns(rest).select(joined).to_series()
 
-    def _by_distinct_value(self, column: pl.Series) -> pl.Series:
+    def _values(self, values: list[str]) -> list[str]:
         if len(self._remembered) > _MOST_REMEMBERED:
             self._remembered.clear()
-        places, first = number_distinct(codes_of(column))
-        values = column.gather(first).to_list()
-        fresh = [value for value in values if value is not None and value not in self._remembered]
+        fresh = [value for value in values if value not in self._remembered]
         for value, rules in zip(fresh, self._applicable(fresh), strict=True):
             untouched = not rules and not self._patterns
             self._remembered[value] = value if untouched else self._scrub(value, rules)
-        new = [None if value is None else self._remembered[value] for value in values]
-        return column if new == values else pl.Series(column.name, new, pl.String).gather(places)
+        return [self._remembered[value] for value in values]
 
     def _applicable(self, values: list[str]) -> list[Sequence[Rule]]:
         """For each value, the rules that can match it."""
@@ -118,6 +112,10 @@ class Scrubber:
         for pattern in self._patterns:
             spans += [(*match.span(), HIDDEN) for match in pattern.finditer(text) if match[0]]
         return apply_spans(text, spans) if spans else text
+
+
+def _has_long_text(column: pl.Series) -> bool:
+    return (column.str.len_bytes() > _SHORTEST_CALL).any()
 
 
 def _holds(text: pl.Expr, names: list[str] | None) -> pl.Expr:

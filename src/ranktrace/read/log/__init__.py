@@ -13,7 +13,7 @@ from ranktrace.store import TableWriter
 
 __all__ = ["KIND", "read", "recognizes"]
 
-_CHUNK_BYTES = 4 << 20
+_CHUNK_BYTES = 10 << 20
 _CHUNKS_AHEAD = 2
 
 

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 
 import polars as pl
 
-from ranktrace.distinct import codes_of, number_distinct
+from ranktrace.distinct import number_distinct
 from ranktrace.read.log.prefixes import prefix_start
+from ranktrace.substrings import between
 
 _LEVEL = "(?:INFO|WARN|TRACE|CALL) "
 _MARKER = re.compile(f"NCCL (?={_LEVEL})")
@@ -21,8 +22,12 @@ _MANY_PREFIXES = 2000
 _POINTER = r"(?:0x[0-9a-f]+|\(nil\))"
 # What differs between the lines of calls that are otherwise alike, and so would defeat parsing
 # each distinct message once.
-_VOLATILE = rf": opCount [0-9a-f]{{1,15}} sendbuff {_POINTER} recvbuff {_POINTER} "
-_PLAIN_CALL = ": opCount 0 sendbuff (nil) recvbuff (nil) "
+_VOLATILE = (
+    rf"^[A-Z]+ [A-Za-z]+: opCount [0-9a-f]+ sendbuff {_POINTER} recvbuff {_POINTER} "
+    rf"(?:acc {_POINTER} )?count "
+)
+_PLAIN_CALL = "0 sendbuff (nil) recvbuff (nil)"
+_OP_COUNT = ": opCount "
 
 _PIECES = {"line": pl.UInt32, "prefix": pl.String, "message": pl.String, "cut": pl.Boolean}
 
@@ -39,30 +44,31 @@ class Chunk:
 
 
 def split_chunk(data: bytes) -> Chunk:
-    texts = _lines(data)
-    at = texts.str.find("NCCL ", literal=True)
-    prefix, message = texts.str.head(at), texts.str.slice(at + len("NCCL "))
-    whole = (
-        message.str.contains(f"^{_LEVEL}")
-        & ~message.str.contains("NCCL ", literal=True)
-        # `find` counts bytes and `head` characters.
-        & (prefix.str.len_bytes() == at)
-    ).fill_null(False)
-    lines = texts.to_frame("text").with_row_index("line")
-    messages = pl.DataFrame({"line": lines["line"], "prefix": prefix, "message": message})
-    messages = messages.with_columns(cut=False).filter(whole)
-    others = lines.filter(~whole)
+    line, message = pl.col("text"), pl.col("message")
+    lines = (
+        _lines(data)
+        .to_frame("text")
+        .with_row_index("line")
+        .with_columns(at=line.str.find("NCCL ", literal=True))
+        .with_columns(
+            prefix=between(line, 0, pl.col("at")),
+            message=between(line, pl.col("at") + len("NCCL ")),
+            cut=False,
+        )
+    )
+    alone = message.str.contains(f"^{_LEVEL}") & ~message.str.contains("NCCL ", literal=True)
+    whole = lines.select(alone.fill_null(False)).to_series()
+    messages = lines.select(*_PIECES).filter(whole)
+    others = lines.select("line", "text").filter(~whole)
     marked = others["text"].str.contains(f"NCCL {_LEVEL}")
     shared = others.filter(marked)
     if shared.height:
         pieces = [
-            (line, *piece)
-            for line, text in shared.select("line", "text").iter_rows()
-            for piece in _split_line(text)
+            (number, *piece) for number, text in shared.iter_rows() for piece in _split_line(text)
         ]
         messages = pl.concat([messages, pl.DataFrame(pieces, _PIECES, orient="row")])
         messages = messages.sort("line", maintain_order=True)
-    text = others.filter(~marked).select("line", pl.col("text").str.head(_MOST_CHARACTERS))
+    text = others.filter(~marked).select("line", line.str.head(_MOST_CHARACTERS))
     return Chunk(*_factor(messages), text, lines.height)
 
 
@@ -98,25 +104,36 @@ def _factor(pieces: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame, pl.DataFr
         message = message.str.head(_MOST_CHARACTERS)
     if prefix.head(2 * _MANY_PREFIXES).n_unique() > _MANY_PREFIXES:
         prefix = prefix.str.replace_all(r"\.\d{3,9}Z?\b", "")
-    evidence = message.str.slice(len("INFO "))
-    if (traced := message.str.starts_with("TRACE ")).any():
-        evidence = evidence.str.slice(1).zip_with(traced, evidence)
-    start = evidence.str.find(": opCount ", literal=True) + len(": opCount ")
-    digits = (evidence.str.find(" sendbuff ", literal=True).cast(pl.Int64) - start).clip(0)
-    op_count = evidence.str.slice(start, digits).str.to_integer(base=16, strict=False)
-    shape = message.str.replace(_VOLATILE, _PLAIN_CALL)
-    prefix_row, first = number_distinct(codes_of(prefix))
+    prefix_row, first = number_distinct(prefix.to_frame())
     prefixes = pl.DataFrame({"prefix": prefix[first], "lines": prefix_row.unique_counts()})
-    shape_row, shapes = distinct_shapes(pl.DataFrame({"shape": shape, "cut": pieces["cut"]}))
-    columns = {"line": pieces["line"], "evidence": evidence, "op_count": op_count}
-    return (
-        pl.DataFrame(columns | {"prefix_row": prefix_row, "shape_row": shape_row}),
-        prefixes,
-        shapes,
+    parts = _take_apart(pieces.with_columns(message))
+    shape_row, first = number_distinct(parts.select("head", "tail", "cut"))
+    plain = pl.concat_str("head", pl.lit(_PLAIN_CALL), "tail")
+    shapes = parts.select("head", "tail", "cut")[first].select(
+        pl.coalesce(plain, "tail").alias("shape"), "cut"
     )
+    rows = parts.select("line", "evidence", "op_count", prefix_row=prefix_row, shape_row=shape_row)
+    return rows, prefixes, shapes
 
 
-def distinct_shapes(rows: pl.DataFrame) -> tuple[pl.Series, pl.DataFrame]:
-    """For each `shape` and `cut` its place among the distinct ones, and those."""
-    places, first = number_distinct(codes_of(rows["shape"]) * 2 + rows["cut"].cast(pl.UInt32))
-    return places, rows[first]
+def _take_apart(pieces: pl.DataFrame) -> pl.DataFrame:
+    """A call is a `head`, its volatile part and a `tail`. Any other message is all tail."""
+    message = pl.col("message")
+
+    def place(words: str) -> pl.Expr:
+        return message.str.find(words, literal=True)
+
+    start = pl.when(message.str.contains(_VOLATILE)).then(place(_OP_COUNT) + len(_OP_COUNT))
+    rest = pl.when(pl.col("start").is_not_null()).then(place(" count ")).otherwise(0)
+    digits = between(message, pl.col("start"), place(" sendbuff "))
+    evidence = message.str.slice(len("INFO "))
+    if (traced := pieces["message"].str.starts_with("TRACE ")).any():
+        evidence = pl.when(traced).then(message.str.slice(len("TRACE "))).otherwise(evidence)
+    return pieces.with_columns(start=start).select(
+        "line",
+        "cut",
+        evidence=evidence,
+        op_count=digits.str.to_integer(base=16, strict=False),
+        head=between(message, 0, pl.col("start")),
+        tail=between(message, rest),
+    )

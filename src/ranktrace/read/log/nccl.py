@@ -6,8 +6,9 @@ from typing import Any
 
 import polars as pl
 
+from ranktrace.distinct import number_distinct
 from ranktrace.read.log.hosts import Hosts
-from ranktrace.read.log.lines import Chunk, distinct_shapes
+from ranktrace.read.log.lines import Chunk
 from ranktrace.read.log.messages import PAST_RANK_LIMIT, parse_message
 from ranktrace.read.log.prefixes import Prefix, parse_prefix, prefix_start
 from ranktrace.read.log.splices import Splices
@@ -100,9 +101,9 @@ def _parse_shapes(distinct: pl.DataFrame) -> pl.DataFrame:
         shape=text.str.replace(_COUNT, " count 1 datatype "),
         times=text.str.extract(_COUNT).cast(pl.Int64).fill_null(1),
     )
-    places, alike = distinct_shapes(calls.select("shape", "cut"))
+    places, first = number_distinct(calls.select("shape", "cut"))
     rows = []
-    for shape, cut in alike.iter_rows():
+    for shape, cut in calls.select("shape", "cut")[first].iter_rows():
         level, kind, torn, name, fields = parse_message(shape, cut)
         rows.append((level, kind, torn, *map(fields.get, _FIELDS), name == PAST_RANK_LIMIT))
     shapes = pl.DataFrame(rows, _SHAPE_SCHEMA, orient="row")[places]
