@@ -91,7 +91,7 @@ def _publish(out: Path, runs: list[RunEvidence], settings: PublishSettings | Non
     from ranktrace.publish import publish
     from ranktrace.publish_settings import PublishSettings
 
-    publish(out, runs, settings or PublishSettings())
+    publish(out, runs, settings or PublishSettings.model_construct())
 
 
 def _require_evidence(files: list[ReadFile]) -> None:

@@ -20,7 +20,9 @@ def usable_pattern(pattern: str) -> str:
 class PublishSettings(BaseModel):
     """What is hidden from, or let into, the public folder. Changing it relaunches nothing."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, use_attribute_docstrings=True, defer_build=True
+    )
 
     patterns: list[str] = []
     """Regular expressions for further text to hide, such as a project's name."""

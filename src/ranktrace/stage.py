@@ -75,7 +75,7 @@ def publish(plan: Plan) -> None:
     position = {p.variant: at for at, p in enumerate(in_order) if p.repeat == 1}
     in_order.sort(key=lambda planned: position[planned.variant])
     runs = [pipeline.evidence_of(plan.folder, p.run, p.debug_config, p.required) for p in in_order]
-    settings = PublishSettings(**plan.config["publish"])
+    settings = PublishSettings.model_construct(**plan.config["publish"])
     across = campaign_tables(runs, plan.config, settings)
     publish.publish(plan.folder.root, runs, settings, config=plan.config, campaign=across.tables)
     verdict = judge(runs)
@@ -178,7 +178,7 @@ def _end_with(owner: int) -> None:
 def main(stage: str, plan_path: str, log_path: str, *arguments: str) -> int:
     startup.collect_less()
     if stage not in _LAUNCHING:
-        startup.start_no_blas_threads()
+        startup.tune_libraries()
     plan = Plan.read(Path(plan_path))
     sys.stderr = _Tee(sys.stderr, Path(log_path).open("a", encoding="utf-8"))  # noqa: SIM115
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):

@@ -7,6 +7,7 @@ import gc
 import os
 
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000
+_CORES_PER_ARENA = 4
 
 
 def collect_less() -> None:
@@ -15,6 +16,15 @@ def collect_less() -> None:
     atexit.register(gc.freeze)
 
 
-def start_no_blas_threads() -> None:
-    """numpy's would spin while it is imported. Not for a process that launches a workload."""
+def tune_libraries() -> None:
+    """Before polars and numpy are imported. A workload must not inherit this."""
+    # These threads would spin while numpy is imported, and nothing here multiplies matrices.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # One thread frees what another allocated, so with an arena each polars' allocator keeps
+    # returning pages and faulting new ones in.
+    arenas = 1 + usable_cores() // _CORES_PER_ARENA
+    os.environ.setdefault("_RJEM_MALLOC_CONF", f"narenas:{arenas},dirty_decay_ms:2000")
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -109,7 +109,7 @@ def test_a_file_that_fails_leaves_no_rows_in_its_batch(tmp_path, monkeypatch):
 
 @pytest.fixture
 def with_helper(tmp_path, monkeypatch):
-    monkeypatch.setattr(parallel, "usable_cores", lambda: 2)
+    monkeypatch.setattr(parallel.startup, "usable_cores", lambda: 2)
     monkeypatch.setattr(parallel, "_PARALLEL_FROM_BYTES", 0)
     monkeypatch.setattr(batches, "_BATCH_BYTES", (1, 1))
     files = {rank: (1 + rank % 3, rank % 2) for rank in range(6)}

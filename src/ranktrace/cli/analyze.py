@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     startup.collect_less()
-    startup.start_no_blas_threads()
+    startup.tune_libraries()
     from ranktrace.pipeline import analyze
 
     if args.configfile is None:

@@ -27,7 +27,10 @@ class _Logs:
     def __init__(self, tables: Tables) -> None:
         self._all = tables.scan("nccl_debug_evidence")
         telling = pl.col("kind").is_in(["env", "net", "warn", "version"])
-        self.messages = self._all.filter(telling).select(_MESSAGE).collect(engine="streaming")
+        # They are mostly near the start, and the text of the rest need not be unpacked.
+        last = tables.scan("nccl_debug_evidence", "kind").select(telling.arg_true().max())
+        start = self._all.head((last.collect().item() or 0) + 1)
+        self.messages = start.filter(telling).select(_MESSAGE).collect(engine="streaming")
         self.links = tables.get("links")
         self._ranks = set(self.messages["rank"].drop_nulls())
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import multiprocessing
-import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
@@ -55,15 +54,11 @@ class _Turns:
 _turns: _Turns  # in a helper: shared memory can only be handed over as a process starts
 
 
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 def read_batches(
     batches: Sequence[Batch], folder: Path, progress: Callable[[int], object]
 ) -> list[ReadFile]:
     """The files come back in no particular order."""
-    helpers = min(usable_cores(), len(batches), _MOST_PROCESSES) - 1
+    helpers = min(startup.usable_cores(), len(batches), _MOST_PROCESSES) - 1
     if helpers > 0 and sum(batch.weight for batch in batches) >= _PARALLEL_FROM_BYTES:
         largest_first = sorted(batches, key=lambda batch: -batch.weight)
         return _read_with(helpers, largest_first, folder, progress)
