@@ -99,7 +99,8 @@ def _write(dump: Dump, source: Source, out: TableWriter) -> Outcome:
     if listed:
         frame = entries.frame(groups)
         row["pending"] = int(frame["pending"].sum())
-        row["first_record_id"], row["last_record_id"] = frame["record_id"][[0, -1]]
+        row["first_record_id"] = frame["record_id"][0]
+        row["last_record_id"] = frame["record_id"][-1]
         row["last_created_ns"] = frame["created_ns"][-1]
         ranks = pl.Series("rank", [rank], pl.Int64).new_from_index(0, frame.height)
         out.write("flight_recorder_summary", frame.hstack([ranks]))
