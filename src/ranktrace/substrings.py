@@ -6,7 +6,7 @@ import polars as pl
 
 
 def between(text: pl.Expr, start: pl.Expr | int, stop: pl.Expr | None = None) -> pl.Expr:
-    """By bytes, as `find` counts. `str.slice` counts characters, and takes longer for it."""
+    """Quicker than `str.slice`, but right only if the text up to these places is ASCII."""
     raw = text.cast(pl.Binary)
     if stop is None:
         return raw.bin.slice(start).cast(pl.String)

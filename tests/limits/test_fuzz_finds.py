@@ -4,7 +4,7 @@ import json
 import pickle
 
 import pytest
-from support import flight, kineto
+from support import flight, kineto, logs
 
 HEADER = '{"ranktrace_records": 1, "defaults": {"rank": 0}}\n'
 
@@ -51,3 +51,12 @@ def test_nccl_tests_json_with_a_number_beyond_64_bits(tmp_path):
     report = {"start_time": "noon", "args": [], "results": results}
     outcome, _ = kineto.read_text(tmp_path, json.dumps(report))
     assert outcome.detail.startswith("not valid nccl-tests JSON")
+
+
+@pytest.mark.parametrize("width", range(1, 7))
+def test_a_progress_bar_in_front_of_a_message(tmp_path, width):
+    line = logs.info(logs.call(op_count=26))
+    lines = [line, f"epoch 1 |{'█' * width}| {line}", f"{line} |{'█' * width}|"]
+    rows = logs.read_logs(tmp_path, lines).get("nccl_debug_evidence")
+    assert rows.select("op_count", "bytes").rows() == [(26, 1024)] * 3
+    assert rows["host"].n_unique() == 1

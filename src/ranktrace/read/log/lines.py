@@ -45,11 +45,12 @@ class Chunk:
 
 def split_chunk(data: bytes) -> Chunk:
     line, message = pl.col("text"), pl.col("message")
+    is_ascii = line.str.len_bytes() == line.str.len_chars()
     lines = (
         _lines(data)
         .to_frame("text")
         .with_row_index("line")
-        .with_columns(at=line.str.find("NCCL ", literal=True))
+        .with_columns(at=pl.when(is_ascii).then(line.str.find("NCCL ", literal=True)))
         .with_columns(
             prefix=between(line, 0, pl.col("at")),
             message=between(line, pl.col("at") + len("NCCL ")),
