@@ -70,3 +70,11 @@ def test_missing_ranks_are_named(tmp_path):
         "fail",
         "torch_profiler has nothing from ranks 0, 2-3 (the job has 4 ranks)",
     )
+
+
+def test_hosts_named_by_address_can_use_one_process_id(tmp_path):
+    processes = [{"rank": rank, "host": f"10.0.0.{rank}", "pid": 7} for rank in (0, 1)]
+    kernels = [{"start_ns": 1, "host": f"10.0.0.{host}", "pid": 7} for host in (1, 0, 2)]
+    with TableWriter(tmp_path / "out") as out:
+        fill_ranks(make_tables(tmp_path / "read", processes=processes, kernels=kernels), out)
+    assert Tables(tmp_path / "out").get("kernels")["rank"].to_list() == [1, 0, None]

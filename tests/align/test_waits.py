@@ -2,6 +2,7 @@
 
 import gzip
 import json
+from dataclasses import replace
 
 import polars as pl
 import pytest
@@ -164,3 +165,40 @@ def test_ranks_in_different_operations_wait_for_nothing_known(tmp_path):
     dumps["flight_recorder_summary"][0]["op"] = "all_reduce"
     rows = join.joined(tmp_path, JOB, dumps).get("collectives")
     assert rows.filter(group="1", seq=1)["wait_ns"].to_list() == [None, None]
+
+
+@pytest.mark.parametrize(
+    "names",
+    [("10.0.0.1", "10.0.0.2"), ("node.rack1", "node.rack2")],
+    ids=["addresses", "domains"],
+)
+@pytest.mark.parametrize("timed", [True, False])
+def test_hosts_that_differ_only_after_a_dot_have_a_clock_each(tmp_path, names, timed):
+    named = dict(zip(("alpha", "beta"), names, strict=True))
+    job = JOB | {"processes": [row | {"host": named[row["host"]]} for row in JOB["processes"]]}
+    if timed:
+        views = [join.trace(COLLECTIVES, beta_ahead, tells=("group", "seq"))]
+    else:
+        probes = measured(50 * MS, US)["clock_probes"]
+        probes = [row | {"host": name} for row, name in zip(probes, names, strict=True)]
+        dumps = join.flight_recorder(COLLECTIVES, beta_ahead, backend="gloo")
+        views = [dumps, {"clock_probes": probes}]
+
+    tables = join.joined(tmp_path, job, *views)
+
+    assert tables.get("clocks")["offset_ns"].to_list() == pytest.approx([0, 50 * MS], abs=5 * US)
+    assert late_ranks(tables.get("collectives")) == {LATE_RANK}
+
+
+def test_a_clocks_drift_does_not_turn_a_wait_into_a_transfer(tmp_path):
+    """At the end of the run, the late rank seems to come after alpha's ranks have left."""
+    calls = join.run_job(steps=10, step=join.ONE_SIZE)
+    calls.sort(key=lambda call: (call.rank, call.issued))
+    drift = {call: 2 * US * call.number * (join.HOSTS[call.rank] == "beta") for call in calls}
+    drifted = [replace(c, start=c.start + ns, end=c.end + ns) for c, ns in drift.items()]
+
+    trace = join.trace(drifted, tells=("group", "seq"))
+    rows = join.joined(tmp_path, JOB, trace).get("collectives")
+
+    assert_true_waits(rows, calls, 45 * US)
+    assert late_ranks(rows) == {LATE_RANK}

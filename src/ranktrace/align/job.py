@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import Counter
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import polars as pl
@@ -44,6 +46,17 @@ def hosts_by_rank(tables: Tables) -> dict[int, str]:
     )
     first = known.drop_nulls().unique("rank", keep="first", maintain_order=True).collect()
     return dict(first.iter_rows())
+
+
+def host_key(hosts: Iterable[str]) -> Callable[[str], str]:
+    """Equal for all spellings of a host: its short name, unless several of `hosts` share that."""
+    uses = Counter(host.partition(".")[0] for host in set(hosts) if "." in host)
+
+    def key(host: str) -> str:
+        short = host.partition(".")[0]
+        return host if uses[short] > 1 else short
+
+    return key
 
 
 def groups(tables: Tables) -> pl.DataFrame:

@@ -8,7 +8,7 @@ from typing import Any
 
 import polars as pl
 
-from ranktrace.align.job import hosts_by_rank, rival_files, world_size
+from ranktrace.align.job import host_key, hosts_by_rank, rival_files, world_size
 from ranktrace.align.verdicts import Check, failed, listed, not_available, passed, rank_list
 from ranktrace.store import Tables, TableWriter
 from ranktrace.tables import TABLES
@@ -50,11 +50,12 @@ class _Owners:
 
     def __init__(self, tables: Tables) -> None:
         self._hosts = hosts_by_rank(tables)
+        self._host_key = host_key(self._hosts.values())
         self._ranks: dict[tuple[object, ...], set[int]] = defaultdict(set)
         processes = tables.get("processes").drop_nulls("rank")
         self.known = processes.height > 0
         for row in processes.iter_rows(named=True):
-            host, pid, file = _short(row["host"]), row["pid"], row["file"]
+            host, pid, file = self._key(row["host"]), row["pid"], row["file"]
             keys = [("host", host, pid), ("file", file, pid), ("device", file, row["device"])]
             for key in [*keys, ("pid", pid), ("whole", file)]:
                 if None not in key:
@@ -68,7 +69,7 @@ class _Owners:
         return rank, row.get("host") or (None if rank is None else self._hosts.get(rank))
 
     def _rank(self, row: Mapping[str, Any]) -> int | None:
-        host, pid, file = _short(row.get("host")), row.get("pid"), row["file"]
+        host, pid, file = self._key(row.get("host")), row.get("pid"), row["file"]
         keys: list[tuple[object, ...]] = [("host", host, pid), ("file", file, pid)]
         if host is None and self._pids_are_unique:
             keys.append(("pid", pid))
@@ -79,9 +80,8 @@ class _Owners:
         ranks = next((self._ranks[key] for key in keys if key in self._ranks), set())
         return next(iter(ranks)) if len(ranks) == 1 else None
 
-
-def _short(host: str | None) -> str | None:
-    return host and host.partition(".")[0]
+    def _key(self, host: str | None) -> str | None:
+        return host and self._host_key(host)
 
 
 def check_ranks(tables: Tables) -> list[Check]:

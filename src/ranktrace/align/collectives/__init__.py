@@ -61,6 +61,7 @@ def _placed(
 ) -> Iterator[pl.DataFrame]:
     """Add what is known of each row's host and group, and the keys of its clock and its call."""
     hosts = job.hosts_by_rank(tables)
+    host_key = job.host_key(hosts.values())
     groups = job.groups(tables)
     sizes = dict(groups.select("group", "nranks").rows())
     leaders = dict(groups.select("group", "leader").rows())
@@ -78,7 +79,7 @@ def _placed(
         if batch.is_empty():
             continue
         names = {*hosts.values(), *batch["host"].drop_nulls().unique()}
-        short_names = {name: name.partition(".")[0] for name in names}
+        host_keys = {name: host_key(name) for name in names}
         yield (
             batch.lazy()
             .with_columns(host=pl.coalesce(host, "host"), nranks=pl.coalesce("nranks", size))
@@ -86,7 +87,7 @@ def _placed(
                 id=pl.int_range(first_id, first_id + batch.height),
                 leader=leader,
                 clock=pl.when(on_host_clock & pl.col("host").is_not_null())
-                .then(hashed(pl.col("host").replace(short_names)))
+                .then(hashed(pl.col("host").replace(host_keys)))
                 .when(pl.col("capture").is_not_null())
                 .then(hashed("capture"))
                 .otherwise("process"),

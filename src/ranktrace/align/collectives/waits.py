@@ -158,6 +158,8 @@ def _judge(calls: pl.DataFrame, world: int | None) -> pl.DataFrame:
     by_start = pl.col("whole") & comparable & (_same("clock") | ~never_together)
     # Without a common clock: the ranks finish together, so the last to come has the shortest time.
     by_duration = pl.col("whole") & pl.col("synchronizes") & (pl.col("timed") == seen)
+    # No rank leaves these before the last has come, so here the clocks are slightly off.
+    skewed = by_duration & ~never_together & (pl.col("last_start") > pl.col("first_end"))
     lead = pl.col("last_start") - pl.col("first_start")
     return (
         calls.with_columns(whole=whole, size_unknown=size.is_null())
@@ -170,7 +172,7 @@ def _judge(calls: pl.DataFrame, world: int | None) -> pl.DataFrame:
         .select(
             *("key", "seen", "size_unknown", "last_start", "first_end", "shortest"),
             call=pl.int_range(pl.len()),
-            by_start=by_start,
+            by_start=by_start & ~skewed.fill_null(False),
             by_duration=by_duration,
             late_rank=pl.when(by_start)
             .then(pl.when(lead > uncertainty).then("latest_rank"))
