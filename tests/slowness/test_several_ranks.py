@@ -133,6 +133,14 @@ def test_a_slow_link_is_traced_to_the_rank_behind_it(tmp_path):
     assert verdicts(job.findings(tmp_path)) == [("slow_link", [3])]
 
 
+@pytest.mark.parametrize(("last_ms", "found"), [(10, []), (50, [("slow_link", [1, 3])])])
+def test_a_group_across_hosts_is_not_held_against_one_within_a_host(tmp_path, last_ms, found):
+    times = {(0, 2): 10, (1, 3): last_ms}
+    job = train(nothing, grid=True, link=lambda members, _: times.get(tuple(members), 1))
+    job.rows["processes"] = [{"rank": rank, "host": f"node{rank // 2}"} for rank in range(4)]
+    assert verdicts(job.findings(tmp_path, only=["collectives", "steps", "processes"])) == found
+
+
 @pytest.mark.parametrize("link", [lambda _, step: 8 if step > 9 else 1, lambda *_: 80])
 def test_a_slow_link_in_one_group_names_no_rank(tmp_path, link):
     (finding,) = train(nothing, link=link).findings(tmp_path)

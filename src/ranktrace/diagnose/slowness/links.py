@@ -28,7 +28,8 @@ def find_slow_links(tables: Tables, calls: pl.DataFrame) -> list[Finding]:
     if transfers.is_empty() or _is_probe_on_one_host(tables):
         return []
     on_gpu = tables.rows("kernels") > 0 or (calls["timed_by"] == "flight_recorder").any()
-    lanes = _judged(transfers, _SHORTEST_EXCESS_ON_GPU_NS if on_gpu else _SHORTEST_EXCESS_NS)
+    least_ns = _SHORTEST_EXCESS_ON_GPU_NS if on_gpu else _SHORTEST_EXCESS_NS
+    lanes = _judged(transfers, least_ns, _spans_hosts(tables))
     slow = lanes.drop_nulls("expected").with_columns(
         lost=((_USUAL - pl.col("expected")) * pl.col("slow_calls")).cast(pl.Int64)
     )
@@ -49,6 +50,18 @@ def _is_probe_on_one_host(tables: Tables) -> bool:
     return bool(probed.collect().item())
 
 
+def _spans_hosts(tables: Tables) -> pl.Expr:
+    """Whether `members` are known to be on several hosts."""
+    hosts = dict(tables.get("processes").select("rank", "host").drop_nulls().rows())
+    # NCCL cuts a name at its first dot, and other sources do not.
+    cut = {host for host in hosts.values() if "." not in host}
+    hosts |= {
+        rank: short for rank, host in hosts.items() if (short := host.partition(".")[0]) in cut
+    }
+    host = pl.element().replace_strict(hosts, default=None, return_dtype=pl.String)
+    return pl.col("members").list.eval(host.drop_nulls()).list.n_unique() > 1
+
+
 def _transfers(calls: pl.DataFrame) -> pl.DataFrame:
     """One row per call. A rank can leave a broadcast or a send before its data has arrived."""
     op = pl.col("op").cast(pl.String)
@@ -67,7 +80,7 @@ def _transfers(calls: pl.DataFrame) -> pl.DataFrame:
     )
 
 
-def _judged(transfers: pl.DataFrame, least_ns: int) -> pl.DataFrame:
+def _judged(transfers: pl.DataFrame, least_ns: int, spans_hosts: pl.Expr) -> pl.DataFrame:
     """One row per set of ranks and kind of call. `expected` is set where it was slow."""
     third = pl.len() // 3
     lanes = (
@@ -91,7 +104,8 @@ def _judged(transfers: pl.DataFrame, least_ns: int) -> pl.DataFrame:
     def far_above(seen: pl.Expr, expected: pl.Expr) -> pl.Expr:
         return (seen >= _TIMES_SLOWER * expected) & (seen >= expected + least_ns)
 
-    peers = _USUAL.min().over(_KIND)
+    # A sound network is still several times slower than NVLink or shared memory.
+    peers = _USUAL.min().over(*_KIND, spans_hosts)
     on_wire = pl.col("bytes").fill_null(0) * pl.when(op="all_reduce").then(2).otherwise(1)
     sent = on_wire * (1 - 1 / pl.col("size"))
     limit = pl.max_horizontal(
