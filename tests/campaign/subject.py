@@ -48,6 +48,9 @@ if __name__ == "__main__":
     note("started", repr([sys.argv[1:], torch_came_first, has_ranktrace]))
     if behaviour == "handles_sigterm":
         signal.signal(signal.SIGTERM, lambda *_: note("handled"))
+    if os.environ.get("VICTIM"):
+        # Or torchrun can end it before it has seen its peer go.
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
     if os.environ.get("ENDLESS_THREAD"):
         threading.Thread(target=time.sleep, args=[3600]).start()
     dist.init_process_group("gloo")
@@ -61,6 +64,12 @@ if __name__ == "__main__":
             if optimizer:
                 optimizer.step()
             time.sleep(0.02)
+    except RuntimeError as error:
+        if os.environ.get("VICTIM") == "wraps":
+            raise LookupError("step failed") from error
+        if os.environ.get("VICTIM") == "exits":
+            sys.exit(3)
+        raise
     finally:
         note("finally", str(step))
     note("imports_inductor", str("torch._inductor" in sys.modules))

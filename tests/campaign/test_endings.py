@@ -146,6 +146,19 @@ def test_the_guilty_rank_is_named(campaign):
     assert "sleeps: hang, rank 1 on " in terminal
 
 
+def test_a_rank_that_catches_its_collectives_error_is_not_blamed(project):
+    config = """
+    workload: {script: subject.py}
+    debug_configs: [{name: wraps, env: {VICTIM: wraps}}, {name: exits, env: {VICTIM: exits}}]
+    """
+    run_campaign(project, config, env={"BEHAVIOUR": "raises"}, status=1)
+    results = project / "results" / "default"
+    findings = public_json(results, "findings.json")["findings"]
+    assert {(f["run"], *f["ranks"]) for f in findings} == {("wraps", 1), ("exits", 1)}
+    exits = api.load(results)["exits"].query("rank == 0 and source == 'worker'")
+    assert exits.exception.str.contains("(after RuntimeError", regex=False).tolist() == [True] * 2
+
+
 def test_a_failed_run_stays_failed_until_it_is_retried(project):
     config = "workload: {script: subject.py}\ndebug_configs: [{name: a}]"
     results = project / "results" / "default"

@@ -16,7 +16,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, NoReturn
 
-from . import dumps, hooks, signals
+from . import dumps, exceptions, hooks, signals
 from .control import STACK_SIGNAL, wait_until
 from .identity import Identity
 from .session import Session
@@ -67,7 +67,7 @@ class Rank:
         try:
             _run_workload(self._session.spec)
         except SystemExit as exit_request:
-            self._exited(exit_request.code)
+            self._exited(exit_request.code, exit_request)
             if not self._stopping:
                 raise
         except BaseException as error:
@@ -81,7 +81,7 @@ class Rank:
         self._exited(0)
         sys.exit(0)
 
-    def _exited(self, code: object) -> None:
+    def _exited(self, code: object, error: BaseException | None = None) -> None:
         if self._ending is not None or os.getpid() != self._session.pid:
             return
         if self._stopping:
@@ -89,7 +89,10 @@ class Rank:
         elif code in (0, None):
             self._ending = {"how": "finished", "exit_code": 0}
         else:
-            self._fail(how="exit_code", exit_code=code if isinstance(code, int) else 1)
+            # A script can catch its collective's error and exit.
+            text = exceptions.describe(error) if error and exceptions.telling_cause(error) else None
+            status = code if isinstance(code, int) else 1
+            self._fail(how="exit_code", exit_code=status, exception=text)
 
     def _raised(self, error: BaseException) -> None:
         trace = error.__traceback__
@@ -99,8 +102,7 @@ class Rank:
             frames = list(traceback.walk_tb(trace))[::-1]
             dumps.record_stack(self._session, "exception", threading.main_thread(), frames)
         sys.excepthook(type(error), error.with_traceback(trace), trace)
-        text = "".join(traceback.format_exception_only(type(error), error)).strip()
-        self._fail(how="exception", exit_code=1, exception=text[:2000])
+        self._fail(how="exception", exit_code=1, exception=exceptions.describe(error))
 
     def _fail(self, **ending: Any) -> None:
         self._ending = ending
