@@ -128,3 +128,10 @@ def test_text_from_a_log_stays_text(raw):
         assert tags <= {"p", "code", "table", "thead", "tbody", "tr", "th", "td"}
     read = unescape(re.sub(r"<[^>]*>", "", page.render(shown)))
     assert re.sub(r"[\s`]", "", read) == re.sub(r"[\s`]", "", raw)
+
+
+def test_a_run_of_a_sweep_is_listed_with_its_values(tmp_path):
+    swept = [{"name": "NCCL_ALGO", "value": "Tree", "origin": "sweep"}]
+    summary = summary_of(tmp_path, settings=swept, **HEALTHY)
+    assert "| NCCL_ALGO=Tree | ok |" in summary
+    assert "NCCL_ALGO=Tree" in (tmp_path / "public" / "report.html").read_text()

@@ -77,6 +77,16 @@ def test_the_late_rank_is_the_pale_row(tmp_path):
     assert "rank 2 0 100%" in " ".join(label.text for label in plot.all("text"))
 
 
+def test_waits_before_a_hang_are_not_taken_for_its_cause(tmp_path):
+    hung = run_of(tmp_path, "hung", [finding(run="hung")], collectives=waits(2, 3, late=0))
+    slow = [finding("straggler", run="slow")]
+    public = publish_runs(
+        tmp_path, [hung, run_of(tmp_path, "slow", slow, collectives=waits(2, 3, late=1))]
+    )
+    assert "Wait by rank and collective in slow." in (public / "summary.md").read_text()
+    assert page_of(public).text.count("does not show who stopped the job") == 1
+
+
 def test_the_parts_of_a_ranks_time_add_up_to_its_span(tmp_path):
     row = {"rank": 0, "span_us": 100.0, "idle_us": 20.0, "compute_us": 50.0}
     row |= {"communication_us": 40.0, "overlap_pct": 37.5}

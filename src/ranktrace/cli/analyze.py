@@ -25,9 +25,22 @@ def run(args: argparse.Namespace) -> int:
     startup.tune_libraries()
     from ranktrace.pipeline import analyze
 
-    if args.configfile is None:
-        return analyze(args.paths, args.out)
-    from ranktrace.bundle import DEFAULT_CONFIG
-    from ranktrace.config import load_config
+    settings = None
+    if args.configfile is not None:
+        from ranktrace.bundle import DEFAULT_CONFIG
+        from ranktrace.config import load_config
 
-    return analyze(args.paths, args.out, load_config([DEFAULT_CONFIG, args.configfile]).publish)
+        settings = load_config([DEFAULT_CONFIG, args.configfile]).publish
+    status = analyze(args.paths, args.out, settings)
+    _point_to_stacks(args.out)
+    return status
+
+
+def _point_to_stacks(out: Path) -> None:
+    """Or "No findings" would be all that is said about a job that visibly hangs."""
+    from ranktrace.publish.report.stacks import HEADING
+    from ranktrace.results_folder import ResultsFolder
+
+    summary = ResultsFolder(out).public / "summary.md"
+    if f"\n## {HEADING}\n" in summary.read_text(encoding="utf-8"):
+        print(f'The stacks neither show a hang nor rule one out: see "{HEADING}" there.')

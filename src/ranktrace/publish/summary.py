@@ -13,6 +13,8 @@ from ranktrace.publish.bandwidth import TIME_SPENT_US, rate_at_median_time, show
 from ranktrace.publish.compared import sections as compared
 from ranktrace.publish.markdown import bullets, counted, table, text
 from ranktrace.publish.published import Published
+from ranktrace.publish.report import stacks
+from ranktrace.publish.report.record import swept_values
 from ranktrace.publish.verdict import (
     damaged_inputs,
     failed_checks,
@@ -29,7 +31,6 @@ _MOST_ROWS = 60
 _MOST_ITEMS = 15
 _LONGEST_PARAGRAPH = 900
 _PLOTS_UNDER = {
-    "Verdict": ("stopped",),
     "Scorecard": ("scorecard",),
     "Speed": ("comparison",),
     "Ranking": ("ranking",),
@@ -42,14 +43,14 @@ def write_summary(published: Published) -> None:
     run_id = published.manifest.run_id
     blocks = [f"# ranktrace: {text(run_id)}" if run_id else "# ranktrace"]
     for heading, section in SECTIONS:
-        if body := [*section(published), *_plots(published, heading)]:
+        if body := [*section(published), *_plots(published, *_PLOTS_UNDER.get(heading, ()))]:
             blocks += [f"## {heading}", *body]
     (published.folder / "summary.md").write_text("\n\n".join(blocks) + "\n", encoding="utf-8")
 
 
-def _plots(published: Published, heading: str) -> Iterator[str]:
+def _plots(published: Published, *names: str) -> Iterator[str]:
     """Pasted into an issue, the images do not resolve, so words say what each one shows."""
-    for name in _PLOTS_UNDER.get(heading, ()):
+    for name in names:
         if name in published.plots:
             yield text(published.plots[name], _LONGEST_PARAGRAPH)
             yield f"![Plot: {name}.svg](plots/{name}.svg)"
@@ -64,6 +65,7 @@ def _verdict(published: Published) -> Iterator[str]:
         yield from _finding(finding, len(published.manifest.runs) > 1)
     if len(published.findings) > _MOST_FINDINGS:
         yield f"{len(published.findings) - _MOST_FINDINGS:,} more in `findings.json`."
+    yield from _plots(published, "stopped")
     if runs := failed_runs(published):
         yield "### Failed runs"
         items = [
@@ -95,6 +97,12 @@ def _finding(finding: Finding, name_run: bool) -> Iterator[str]:
     yield "\n".join(
         f"- {label}: {text(value, _LONGEST_PARAGRAPH)}" for label, value in facts.items() if value
     )
+
+
+def _stacks(published: Published) -> Iterator[str]:
+    if rows := stacks.places(published):
+        yield table(stacks.HEADER, rows, stacks.MOST_PLACES, published.file("stacks"))
+        yield stacks.ADVICE
 
 
 def _bandwidth(published: Published) -> Iterator[str]:
@@ -136,13 +144,22 @@ def _bandwidth(published: Published) -> Iterator[str]:
 
 
 def _runs(published: Published) -> Iterator[str]:
+    swept = swept_values(published)
     rows = [
-        [run.run, run.status, run.backend, run.world_size, run.seconds, run.date]
+        [
+            run.run,
+            swept.get(run.run),
+            run.status,
+            run.backend,
+            run.world_size,
+            run.seconds,
+            run.date,
+        ]
         for run in published.manifest.runs
         if run.status
     ]
     if rows:
-        header = ["Run", "Status", "Backend", "Ranks", "Seconds", "Started"]
+        header = ["Run", "Settings", "Status", "Backend", "Ranks", "Seconds", "Started"]
         yield table(header, rows, 2 * _MOST_ITEMS, "manifest.json")
 
 
@@ -210,6 +227,7 @@ def _reason(subject: str, detail: str | None) -> str:
 
 SECTIONS: tuple[tuple[str, Section], ...] = (
     ("Verdict", _verdict),
+    (stacks.HEADING, _stacks),
     ("Scorecard", scorecard.section),
     ("Correctness", compared.correctness),
     ("Path", compared.path),

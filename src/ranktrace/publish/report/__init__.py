@@ -15,6 +15,7 @@ from ranktrace.publish.report import (
     findings,
     lab,
     record,
+    stacks,
     topology,
     waits,
 )
@@ -25,6 +26,7 @@ from ranktrace.publish.report.page import Part, render_page
 SECTIONS: tuple[tuple[str, str, Section], ...] = (
     ("failed", "Failed runs and checks", record.failed),
     ("stopped", "Where ranks stopped", failures.stops),
+    ("stacks", stacks.HEADING, stacks.section),
     ("comparison", "Comparison", compared.comparison),
     ("ranking", "Ranking", compared.ranking),
     ("bandwidth", "Bandwidth and latency", bandwidth.curves),

@@ -17,11 +17,13 @@ def in_run(published: Published, run: str) -> str:
     return f" in {run}" if len(published.manifest.runs) > 1 else ""
 
 
-def choose_runs(published: Published, runs: Iterable[str], most: int = MOST_RUNS) -> list[str]:
-    """Runs with findings first, then in the order given."""
+def choose_runs(
+    published: Published, runs: Iterable[str], most: int = MOST_RUNS, first: Sequence[str] = ()
+) -> list[str]:
+    """Those of `first`, then runs with findings, then in the order given."""
     given = dict.fromkeys(runs)
-    found = (finding.run for finding in published.findings if finding.run in given)
-    return list(dict.fromkeys([*found, *given]))[:most]
+    preferred = [*first, *(finding.run for finding in published.findings)]
+    return [run for run in dict.fromkeys([*preferred, *given]) if run in given][:most]
 
 
 def runs_left_out(shown: Sequence[str], total: int, then: str = "the first") -> Iterator[Note]:

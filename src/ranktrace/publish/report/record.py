@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import polars as pl
 
+from ranktrace.compare.variants import describe
 from ranktrace.publish.markdown import counted
 from ranktrace.publish.published import Published
 from ranktrace.publish.report.blocks import Block, Status, grid
@@ -69,9 +70,11 @@ def not_available(published: Published) -> Iterator[Block]:
 def runs_and_versions(published: Published) -> Iterator[Block]:
     manifest = published.manifest
     bad = {run.run for run in failed_runs(published)}
+    swept = swept_values(published)
     rows: list[list[object]] = [
         [
             run.run,
+            swept.get(run.run),
             Status(run.status, "bad" if run.run in bad else "good"),
             *(run.backend, run.world_size, run.seconds, run.date),
         ]
@@ -79,7 +82,7 @@ def runs_and_versions(published: Published) -> Iterator[Block]:
         if run.status
     ]
     if rows:
-        header = ["Run", "Status", "Backend", "Ranks", "Seconds", "Started"]
+        header = ["Run", "Settings", "Status", "Backend", "Ranks", "Seconds", "Started"]
         yield grid(header, rows, file=MANIFEST, most=_MOST_RUNS)
     kinds = Counter(file.kind for file in manifest.inputs if file.status in ("ok", "partial"))
     facts = {
@@ -91,6 +94,15 @@ def runs_and_versions(published: Published) -> Iterator[Block]:
     yield grid(
         ["What", "Observed"], [[name, ", ".join(seen)] for name, seen in facts.items() if seen]
     )
+
+
+def swept_values(published: Published) -> dict[str, str | None]:
+    """By run, whose name holds only a hash of them."""
+    values: dict[str, dict[str, str | None]] = defaultdict(dict)
+    swept = published.scan("settings").filter(origin="sweep").select("run", "name", "value")
+    for run, name, value in swept.collect().rows():
+        values[run][name] = value
+    return {run: describe(own) for run, own in values.items()}
 
 
 def _merged(published: Published, rows: Iterable[Sequence[object]]) -> list[list[object]]:

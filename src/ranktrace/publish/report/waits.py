@@ -7,6 +7,7 @@ from typing import Any
 
 import polars as pl
 
+from ranktrace.findings import FAILURE_CAUSES
 from ranktrace.publish import markdown
 from ranktrace.publish.plots.grids import Cell, HeatRow, heat_map
 from ranktrace.publish.plots.scales import duration
@@ -46,7 +47,7 @@ def heat_maps(published: Published) -> Iterator[Block]:
         .collect(engine="streaming")
     )
     calls = {run: range(first, last + 1) for run, _, first, last in totals.rows()}
-    runs = choose_runs(published, calls)
+    runs = choose_runs(published, calls, first=_slow_runs(published))
     for run in runs:
         own = waits.filter(pl.col("run") == run)
         yield from _heat_map(published, run, own, calls[run], is_key=run == runs[0])
@@ -57,6 +58,11 @@ def heat_maps(published: Published) -> Iterator[Block]:
             "last. Warm-ups are left out, and a blank cell has no timed call."
         )
         yield from runs_left_out(runs, len(calls), "those with the most waiting")
+
+
+def _slow_runs(published: Published) -> list[str]:
+    """Waits explain these, and not a hang or a crash."""
+    return [found.run for found in published.findings if found.cause not in FAILURE_CAUSES]
 
 
 def _heat_map(
@@ -117,7 +123,10 @@ def _heat_map(
         side=("total wait", "waited for"),
         mark="the rank that the others waited for" + " most" * (width > 1),
     )
-    yield Figure(drawing, _takeaway(figures), "waits" if is_key else None)
+    takeaway = _takeaway(figures)
+    if any(found.run == run and found.cause in FAILURE_CAUSES for found in published.findings):
+        takeaway += " That counts finished calls only, so it does not show who stopped the job."
+    yield Figure(drawing, takeaway, "waits" if is_key else None)
     pooled = {
         f"A column stands for {width:,} collectives.": width > 1,
         f"{len(figures):,} ranks share rows, whose total wait is per rank; culprits and outliers "

@@ -1,0 +1,61 @@
+"""Where the ranks of a live job stood, for when no finding says so."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+import polars as pl
+
+from ranktrace.findings import FAILURE_CAUSES
+from ranktrace.frames import describe_frame, is_user_file
+from ranktrace.publish import markdown
+from ranktrace.publish.published import Published
+from ranktrace.publish.report.blocks import Block, Note, grid
+
+HEADING = "Where the ranks stood"
+HEADER = ("Ranks", "Main thread, innermost first")
+ADVICE = (
+    "These stacks alone do not show a hang. If a later snapshot shows the same, look first at the "
+    "ranks that stand apart from those in a collective or in backward."
+)
+MOST_PLACES = 15
+
+_MOST_FRAMES = 5
+_PROCESS = ("run", "rank", "host", "pid")
+
+
+def section(published: Published) -> Iterator[Block]:
+    if rows := places(published):
+        yield grid(HEADER, rows, file=published.file("stacks"), most=MOST_PLACES)
+        yield Note(ADVICE)
+
+
+def places(published: Published) -> list[tuple[str, str]]:
+    """Ranks by their latest stack. The odd ones out are the most telling, so they come first."""
+    if not published.rows("stacks"):
+        return []
+    explained = [found.run for found in published.findings if found.cause in FAILURE_CAUSES]
+    stacks = (
+        published.scan("stacks")
+        .filter("is_main", ~pl.col("run").is_in(explained), source="py_spy")
+        .with_columns(sample=(pl.col("depth") == 0).cum_sum())
+        .group_by(*_PROCESS, "sample", maintain_order=True)
+        .agg(pl.first("time_ns"), frames=pl.struct("filename", "line", "function"))
+        .sort("time_ns", maintain_order=True)
+        .unique(_PROCESS, keep="last", maintain_order=True)
+        .collect()
+    )
+    sharing: dict[str, list[int | None]] = defaultdict(list)
+    for rank, frames in stacks.sort("rank", maintain_order=True).select("rank", "frames").rows():
+        shown = [frames[0], *(f for f in frames[1:] if is_user_file(f["filename"] or ""))]
+        words = (describe_frame(f["filename"] or "", f["line"], f["function"] or "") for f in shown)
+        sharing[" ← ".join(list(words)[:_MOST_FRAMES])].append(rank)
+    rarest_first = sorted(sharing.items(), key=lambda item: len(item[1]))
+    return [(_who(ranks), place) for place, ranks in rarest_first]
+
+
+def _who(ranks: list[int | None]) -> str:
+    known = markdown.ranks([rank for rank in ranks if rank is not None])
+    unknown = f"{ranks.count(None):,} without a rank" * (None in ranks)
+    return " and ".join(filter(None, [known, unknown]))
