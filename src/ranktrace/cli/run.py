@@ -5,6 +5,9 @@ align, diagnose, publish), --dry-run, --configfile F, --config KEY=VALUE and the
 """
 
 import argparse
+import sys
+from contextlib import suppress
+from pathlib import Path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,4 +19,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from ranktrace.runner import run_workflow
 
-    return run_workflow(args.forwarded, args.slurm)
+    earlier = _failed_gates()
+    status = run_workflow(args.forwarded, args.slurm)
+    if status == 1:
+        # Snakemake's account of the failed rule reads like a fault of ours, and buries the verdict.
+        for results, _ in sorted(_failed_gates() - earlier):
+            print(
+                f"ranktrace: the error in rule gate only says that a run of {results} failed. "
+                f"The verdict is above it, and in {results / 'public' / 'summary.md'}",
+                file=sys.stderr,
+            )
+    return status
+
+
+def _failed_gates() -> set[tuple[Path, int]]:
+    """Each result folder here whose gate has failed, with the time of that."""
+    from ranktrace.results_folder import ResultsFolder
+
+    failed = set()
+    for folder in map(ResultsFolder, Path("results").glob("*")):
+        with suppress(OSError):
+            judged_ns = folder.log("gate").stat().st_mtime_ns
+            if not folder.done("gate").exists():
+                failed.add((folder.root, judged_ns))
+    return failed
