@@ -60,3 +60,17 @@ def test_a_progress_bar_in_front_of_a_message(tmp_path, width):
     rows = logs.read_logs(tmp_path, lines).get("nccl_debug_evidence")
     assert rows.select("op_count", "bytes").rows() == [(26, 1024)] * 3
     assert rows["host"].n_unique() == 1
+
+
+@pytest.mark.parametrize("members", [0.5, "[", '["a"]', [0, 1]])
+def test_a_record_whose_members_are_no_list_of_ranks(tmp_path, members):
+    lines = [json.dumps(["process_groups", {"members": each}]) for each in (members, "[0, 1]")]
+    outcome, tables = kineto.read_text(tmp_path, HEADER + "\n".join(lines))
+    assert outcome.detail == "1 unreadable line(s)"
+    assert tables.get("process_groups")["members"].to_list() == ["[0, 1]"]
+
+
+def test_a_huge_fraction_for_a_correlation_id(tmp_path):
+    text = kineto.trace(kineto.launched("gemm", 1, 2, "HUGE")).replace('"HUGE"', "9" * 400 + ".5")
+    outcome, tables = kineto.read_text(tmp_path, text)
+    assert (outcome.status, tables.rows("kernels")) == ("ok", 1)

@@ -28,6 +28,7 @@ _VERDICTS = {
 }
 _COLUMNS = {name: table.columns.keys() for name, table in TABLES.items() if name not in _VERDICTS}
 _decode_line = msgspec.json.Decoder(tuple[str, dict[str, Any]]).decode
+_decode_ranks = msgspec.json.Decoder(list[int]).decode
 
 
 def recognizes(source: Source) -> bool:
@@ -48,7 +49,7 @@ def read(source: Source, out: TableWriter) -> Outcome:
             except (msgspec.DecodeError, UnicodeDecodeError):
                 unreadable += 1
                 continue
-            if table in _COLUMNS and row.keys() <= _COLUMNS[table]:
+            if table in _COLUMNS and row.keys() <= _COLUMNS[table] and _has_sound_members(row):
                 rows[table].append(row)
             else:
                 unreadable += 1
@@ -61,6 +62,14 @@ def read(source: Source, out: TableWriter) -> Outcome:
     if unreadable:
         return Outcome(KIND, "partial", f"{unreadable} unreadable line(s)")
     return Outcome(KIND)
+
+
+def _has_sound_members(row: dict[str, Any]) -> bool:
+    """Later stages decode this text."""
+    try:
+        return row.get("members") is None or bool(_decode_ranks(row["members"]))
+    except (msgspec.DecodeError, TypeError):
+        return False
 
 
 def _defaults(header_line: bytes) -> dict[str, Any]:

@@ -200,7 +200,7 @@ def _within(column: str, lowest: int) -> pl.Expr:
 def _integers(values: Sequence[Any]) -> pl.Series:
     try:
         return pl.Series(values, dtype=pl.Int64)
-    except (TypeError, OverflowError):
+    except (TypeError, OverflowError, RuntimeError):
         return pl.Series([_integer(value) for value in values], dtype=pl.Int64)
 
 
