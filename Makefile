@@ -28,7 +28,9 @@ test-slurm: setup
 	$(BIN)/python -m pytest -m slurm tests/slurm $(ARGS)
 
 fuzz: setup
-	PYTHONPATH=tests $(BIN)/python fuzz/run.py $(ARGS)
+	$(BIN)/python -m pip install --quiet --requirement envs/fuzz.lock
+	PYTHONPATH=tests $(BIN)/python fuzz/readers.py $(ARGS)
+	PYTHONPATH=tests $(BIN)/python fuzz/jobs.py $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

@@ -29,7 +29,7 @@ def mutate_job(job, draw):
     for name in draw.sample(sorted(job), min(len(job), draw.choice((1, 1, 2, 4)))):
         content = job.pop(name)
         for _ in range(draw.choice((1, 1, 2, 5))):
-            content = _mutate(content, draw)
+            content = mutate_file(content, draw)
         chance = draw.random()
         if chance < 0.08:
             name = re.sub(r"\d+", str(draw.choice(_NUMBERS)), name)
@@ -43,7 +43,7 @@ def mutate_job(job, draw):
     return job
 
 
-def _mutate(content, draw):
+def mutate_file(content, draw):
     if draw.random() < 0.7:
         # Earlier damage can have broken the syntax.
         with suppress(ValueError, OverflowError, RecursionError, UnreadableError, sqlite3.Error):

@@ -1,4 +1,4 @@
-"""Feed damaged files to ranktrace, and report each traceback, hang and runaway of memory.
+"""Take damaged jobs through to the report, and show each traceback, hang and runaway of memory.
 
 A case follows from its number (and from whether the corpus is there), so `--first N --cases 1`
 repeats it. The files of a faulty case are kept, for `ranktrace analyze` or for a test.
@@ -9,7 +9,6 @@ repeats it. The files of a faulty case are kept, for `ranktrace analyze` or for 
 import argparse
 import contextlib
 import faulthandler
-import io
 import itertools
 import multiprocessing
 import random
@@ -18,17 +17,11 @@ import shutil
 import sys
 import tempfile
 import time
-import traceback
 from pathlib import Path
 
+from faults import fault_of
 from mutate import mutate_job
 from seeds import corpus_jobs, made_up_jobs
-
-from ranktrace.errors import UsageError
-from ranktrace.pipeline import analyze
-from ranktrace.read import read_source
-from ranktrace.read.source import Source
-from ranktrace.store import TableWriter
 
 _CPU_SECONDS = 15
 _WALL_SECONDS = 60
@@ -42,13 +35,6 @@ def main():
     parser.add_argument("--seconds", type=float, default=300, help="when to stop")
     parser.add_argument("--first", type=int, default=0, help="the number of the first case")
     parser.add_argument("--cases", type=int, help="stop after this many")
-    parser.add_argument(
-        "--whole-every",
-        type=int,
-        default=10,
-        metavar="N",
-        help="every Nth case goes on through align, diagnose and publish, which is far slower",
-    )
     parser.add_argument("--keep", type=Path, default=Path("results/fuzz"), help="for faulty cases")
     args = parser.parse_args()
     deadline = time.monotonic() + args.seconds
@@ -60,7 +46,7 @@ def main():
                 break
             case = Path(scratch, str(number))
             _write_case(case / "files", number, *seeds)
-            fault = worker.try_case(case, whole=number % args.whole_every == 0)
+            fault = worker.try_case(case)
             # The first line says where it failed, which tells one fault from another.
             if fault and (place := fault.partition("\n")[0]) not in faults:
                 faults.add(place)
@@ -93,8 +79,8 @@ class _Worker:
         self._process.start()
         theirs.close()
 
-    def try_case(self, case, whole):
-        self._pipe.send((case, whole))
+    def try_case(self, case):
+        self._pipe.send(case)
         try:
             fault, peak_kib = self._pipe.recv()
             if peak_kib <= _PEAK_KIB:
@@ -115,42 +101,14 @@ def _serve(pipe):
     resource.setrlimit(resource.RLIMIT_DATA, (_DATA_BYTES, _DATA_BYTES))
     faulthandler.enable()
     while True:
-        case, whole = pipe.recv()
+        case = pipe.recv()
         faulthandler.dump_traceback_later(_WALL_SECONDS, exit=True, file=sys.__stderr__)
         started = time.process_time()
-        fault = _fault_of(case, whole)
+        fault = fault_of(case, whole=True)
         if not fault and (seconds := time.process_time() - started) > _CPU_SECONDS:
             fault = f"took {seconds:.0f} CPU seconds"
         faulthandler.cancel_dump_traceback_later()
         pipe.send((fault, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss))
-
-
-def _fault_of(case, whole):
-    try:
-        for path in sorted((case / "files").iterdir()):
-            with TableWriter(case / "read", file=path.name) as out:
-                outcome = read_source(Source(path), out)
-            if (outcome.detail or "").startswith("not understood"):
-                return f"{outcome.kind}: {outcome.detail[:70]}\n{path.name}: {outcome.detail}"
-        if whole:
-            with (
-                contextlib.redirect_stdout(io.StringIO()) as said,
-                contextlib.redirect_stderr(said),
-            ):
-                analyze([case / "files"], case / "out")
-            # The report survives a section that raises, and says so.
-            for line in said.getvalue().splitlines():
-                if "could not be drawn" in line:
-                    return line
-    except UsageError:
-        pass
-    # A panic in polars is no Exception.
-    except BaseException as error:
-        frames = traceback.extract_tb(error.__traceback__)
-        ours = [frame for frame in frames if "/ranktrace/" in frame.filename] or frames
-        place = f"{type(error).__name__} at {ours[-1].filename}:{ours[-1].lineno}"
-        return "".join([place, "\n", *traceback.format_list(ours[-3:]), str(error)[:500]])
-    return None
 
 
 if __name__ == "__main__":
