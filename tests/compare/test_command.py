@@ -1,3 +1,4 @@
+import json
 import shutil
 
 import pytest
@@ -196,3 +197,12 @@ def test_more_collectives_in_a_step_are_named_as_a_cause(tmp_path):
     assert compare(side("base", 2), side("new", 40), tmp_path / "out") == 1
     (step,) = rows_of(tmp_path / "out", "speed")
     assert step["cause"] == "all_reduce calls_per_step 2 became 40"
+
+
+def test_a_manifest_that_lost_a_column_is_refused(base, tmp_path, capsys):
+    copy = shutil.copytree(base / "public", tmp_path / "copy")
+    manifest = json.loads((copy / "manifest.json").read_text())
+    del manifest["tables"]["runs"]["columns"]["repeat"]
+    (copy / "manifest.json").write_text(json.dumps(manifest))
+    assert main(["compare", str(base), str(copy), "--out", str(tmp_path / "out")]) == 2
+    assert "runs.csv does not have the columns" in capsys.readouterr().err

@@ -14,8 +14,8 @@ from ranktrace.errors import UsageError
 from ranktrace.files import sha256
 from ranktrace.findings import Finding
 from ranktrace.publish.published import Published
-from ranktrace.publish.tables import public_schema
-from ranktrace.results import Manifest, public_folder, read_manifest
+from ranktrace.publish.tables import MOST_CSV_ROWS, public_schema
+from ranktrace.results import Manifest, public_folder, read_manifest, scan_table
 
 _FINDINGS = "findings.json"
 
@@ -35,6 +35,7 @@ def open_side(folder: Path) -> Side:
     public = public_folder(folder)
     manifest = read_manifest(public)
     _check_hashes(public, manifest)
+    _check_columns(public, manifest)
     if not manifest.runs:
         raise UsageError(
             f"{folder} holds no runs: name a folder that `ranktrace run` or `ranktrace analyze` "
@@ -63,6 +64,18 @@ def _check_hashes(public: Path, manifest: Manifest) -> None:
         if not path.is_file() or sha256(path) != manifest.files.get(name):
             fault = "has changed since it was written" if path.is_file() else "is missing"
             raise UsageError(f"{path} {fault}, so nothing was compared: get a clean copy")
+
+
+def _check_columns(public: Path, manifest: Manifest) -> None:
+    """No hash covers the manifest, which gives the CSV files their columns and types."""
+    for entry in manifest.tables.values():
+        try:
+            scan_table(public, entry).head(MOST_CSV_ROWS).collect()
+        except pl.exceptions.PolarsError:
+            raise UsageError(
+                f"{public / entry.file} does not have the columns that its manifest lists, so "
+                "nothing was compared: get a clean copy"
+            ) from None
 
 
 def pair_up(base: Side, new: Side) -> list[tuple[Variant | None, Variant | None]]:
