@@ -29,7 +29,7 @@ from seeds import corpus_jobs, made_up_jobs
 
 from ranktrace.files import digest
 
-_LIMITS = ["-timeout=30", "-rss_limit_mb=1024", "-max_len=131072"]
+_LIMITS = ["-timeout=30", "-rss_limit_mb=2048", "-malloc_limit_mb=1024", "-max_len=131072"]
 
 
 def main():

@@ -21,7 +21,7 @@ _SHARED = (
 )
 _PUBLISHING = ("publish_settings.py", "findings.py", "identifiers.py", "results.py", "verdict.py")
 STAGE_CODE = {
-    "read": ("read", "limits.py", "identifiers.py", *_SHARED),
+    "read": ("read", "limits.py", "identifiers.py", "worker/exceptions.py", *_SHARED),
     "align": ("align", *_SHARED),
     "diagnose": ("diagnose", "findings.py", *_SHARED),
     "publish": ("publish", "compare", *_PUBLISHING, *_SHARED),

@@ -4,8 +4,7 @@ from itertools import pairwise
 
 import pytest
 
-from ranktrace.read.log import failures
-from ranktrace.worker.exceptions import TELLING_CAUSE, describe
+from ranktrace.worker.exceptions import describe
 
 LOST = RuntimeError("[gloo/transport/tcp/pair.cc:561] Connection closed by peer")
 AFTER = f" (after RuntimeError: {LOST})"
@@ -34,7 +33,3 @@ def test_a_long_message_does_not_crowd_out_the_cause():
 def test_a_chain_can_be_a_loop():
     first, second = ValueError("a"), ValueError("b")
     assert describe(chained(first, second, first)) == "ValueError: a"
-
-
-def test_the_log_reader_looks_for_the_same_causes():
-    assert TELLING_CAUSE == failures._TELLING_CAUSE

@@ -1,6 +1,7 @@
 """One small case for each fault that `make fuzz` has found."""
 
 import json
+import math
 import pickle
 
 import pytest
@@ -19,8 +20,9 @@ def dump(**changes):
         pickle.dumps(dump(), 2).replace(b"default_pg", b"\xf8" * 10)[:-20],
         pickle.dumps(flight.dump([flight.entry(1, "nccl:\ud800")])),
         pickle.dumps(dump(pg_status={"0": {"last_enqueued_collective": "0x"}})),
+        pickle.dumps(flight.dump([flight.entry(1) | {"time_discovered_started_ns": math.inf}])),
     ],
-    ids=["not UTF-8", "half a character", "a word for a counter"],
+    ids=["not UTF-8", "half a character", "a word for a counter", "an endless time"],
 )
 def test_a_dump_with_a_damaged_value(tmp_path, content):
     outcome, _ = kineto.read_text(tmp_path, content, "trace_rank_0")

@@ -35,6 +35,13 @@ def report(*failures):
     return lines
 
 
+def test_localhost_in_torchruns_report_is_no_host(tmp_path):
+    lines = [line.replace("birch.lab", "localhost") for line in report((1, 3))]
+    tables = read_logs(tmp_path, lines)
+    assert cells(tables, "exits", "rank", "exit_code", "host") == [(1, 3, None)]
+    assert tables.rows("identifiers") == 0
+
+
 def test_a_timeout_printed_three_times_is_one_event(tmp_path):
     ended = "[PG ID 1 PG GUID 7(tensor) Rank 1] Process group watchdog thread terminated with exception: "
     lines = [f"[rank5]:{LOGGED}{timeout(1)}", f"[rank5]:{LOGGED}{ended}{timeout(1)}"]

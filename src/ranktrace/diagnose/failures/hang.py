@@ -260,7 +260,7 @@ def _silent(graph: WaitGraph) -> list[_Roots]:
     if len(ranks) > 1 and all({rank - 1, rank + 1}.intersection(ranks) for rank in ranks):
         return []
     wait = _first_needing(graph, ranks)
-    missing = "no whole dump" if job.dumps else "no report"
+    missing = "no whole dump" if job.dumps else "no watchdog report"
     missing = "only an earlier dump" if job.dumped_earlier.issuperset(ranks) else missing
     statement = (
         f"{name_call(wait.call)} never finished, and {name_ranks(ranks)} left {missing}: "

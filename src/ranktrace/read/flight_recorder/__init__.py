@@ -32,6 +32,14 @@ _JSON_KEYS = re.compile(rb'"(?:profiling_name|pg_status|pg_config)"\s*:')
 _DUMP_NAME = re.compile(r"(?:trace|dump|rank)[^./]*\d$")
 _SUFFIXES = re.compile(r"(?:\.[a-z]+)+$")
 _SMALLEST_ENTRY_BYTES = 16
+_WRONG_VALUE = (
+    msgspec.ValidationError,
+    pl.exceptions.ComputeError,
+    ValueError,
+    TypeError,
+    KeyError,
+    OverflowError,
+)
 
 
 class _Trailer(msgspec.Struct):
@@ -61,7 +69,7 @@ def read(source: Source, out: TableWriter) -> Outcome:
     gc.disable()
     try:
         return _write(decode(source), source, out)
-    except (msgspec.ValidationError, ValueError, TypeError, KeyError, OverflowError) as error:
+    except _WRONG_VALUE as error:
         reason = str(error).partition("\n")[0][:200]
         raise UnreadableError(f"not laid out as a Flight Recorder dump ({reason})") from None
     finally:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ranktrace.read.log.prefixes import Labels
+from ranktrace.worker.exceptions import TELLING_CAUSE
 
 TRIGGER = (
     r'Traceback \(most|  File "|what\(\): |with exception: |Root Cause \(|Failures:'
@@ -27,10 +28,6 @@ _REPORT_FIELD = re.compile(
     r" +(host|rank|exitcode) *: (\S+)(?: \((?:local_rank|pid): (\d{1,10})\))?"
 )
 _CHAINED = ("During handling of the above exception", "The above exception was the direct cause")
-# These say more of whose fault it was than whatever the program raises next.
-_TELLING_CAUSE = re.compile(
-    r"gloo|NCCL|Dist\w+Error|DataLoader worker .* signal|^KeyboardInterrupt"
-)
 _SIGNALLED = re.compile(r"Sending process (\d{1,10}) closing signal|Received \S+ death signal")
 _CANCELLED = re.compile(r"\*\*\* (JOB|STEP) \S+ ON \S+ CANCELLED AT \S+ (?:DUE TO ([A-Z ]*[A-Z]))?")
 _SLURMS_REASONS = {
@@ -39,6 +36,7 @@ _SLURMS_REASONS = {
     "JOB REQUEUE": "Slurm requeued the job",
     "JOB": "The Slurm job was cancelled",  # a step is also cancelled when one of its tasks fails
 }
+_LOOPBACK = re.compile(r"localhost(?:\.localdomain)?|127\.0\.0\.1")
 _MOST_CHARACTERS = 1000
 # A process that dies of an exception prints little after it.
 _LAST_LINES = 5
@@ -172,7 +170,7 @@ class Failures:
             self._earlier[labels] = earlier
         cause = None
         if earlier and earlier.chained:
-            telling = _TELLING_CAUSE.search(earlier.exception or "")
+            telling = TELLING_CAUSE.search(earlier.exception or "")
             cause = earlier.cause or (earlier.exception if telling else None)
         self._tracebacks[labels] = _Traceback(fatal=False, cause=cause)
 
@@ -196,7 +194,9 @@ class Failures:
 
     def _report_field(self, labels: Labels, name: str, value: str, extra: str | None) -> None:
         if name == "host":
-            self._entries[labels] = {"host": value, "root": self._in_root_cause[labels]}
+            # Given a loopback address, torchrun reports that in place of the machine's name.
+            host = None if _LOOPBACK.fullmatch(value) else value
+            self._entries[labels] = {"host": host, "root": self._in_root_cause[labels]}
         elif labels in self._entries and extra and re.fullmatch(r"-?\d{1,7}", value):
             entry = self._entries[labels]
             entry |= {name: int(value), "local_rank" if name == "rank" else "pid": int(extra)}
