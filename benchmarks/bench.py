@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import json
+import os
 import shutil
 import sys
 from collections.abc import Callable, Sequence
@@ -28,6 +29,13 @@ class Input(NamedTuple):
     built: Any  # what the builder returned, with a path as text
 
 
+class Command(NamedTuple):
+    name: str
+    words: Sequence[str | Path]
+    fresh: Path | None = None  # emptied before each run
+    cwd: Path | None = None
+
+
 @dataclass
 class Bench:
     folder: Path
@@ -40,10 +48,9 @@ class Bench:
     def scratch(self) -> Path:
         return self.folder / "scratch"
 
-    @property
-    def log(self) -> Path:
-        """The output of the latest command."""
-        return self.folder / "command.log"
+    def log(self, name: str) -> Path:
+        """The output of the latest command of this name."""
+        return self.folder / f"{name}.log"
 
     def input(self, build: Callable[..., object], times: float = 1, **options: int) -> Input:
         builder, scale = Path(inspect.getfile(build)), self.scale * times
@@ -54,6 +61,8 @@ class Bench:
             print(f"  (building {folder})", flush=True)
             shutil.rmtree(folder, ignore_errors=True)
             receipt.write_text(json.dumps(build(folder, scale, **options), default=str))
+            # Writing it out must not fall into the first run's time.
+            os.sync()
         # Reading it once puts both sides on the same footing: in the page cache.
         size = 0
         for path in folder.iterdir():
@@ -62,18 +71,25 @@ class Bench:
                     size += len(piece)
         return Input(folder, size / 1e6, json.loads(receipt.read_text()))
 
-    def run(
-        self, command: Sequence[str | Path], *, fresh: Path | None = None, cwd: Path | None = None
-    ) -> Cost:
-        """The median time and the highest peak. `fresh` is emptied before each run."""
-        costs: list[Cost] = []
-        while len(costs) < self.repeats and not (costs and costs[0].seconds >= _ONCE_FROM_S):
-            if fresh:
-                shutil.rmtree(fresh, ignore_errors=True)
-                fresh.mkdir(parents=True)
-            costs.append(measure(command, self.log, cwd))
-        median = sorted(costs)[len(costs) // 2]
-        return Cost(median.seconds, max(cost.peak_mb for cost in costs))
+    def run(self, *commands: Command) -> list[Cost]:
+        """Each one's median time and highest peak. They take turns, as a machine's speed drifts."""
+        costs: list[list[Cost]] = [[] for _ in commands]
+        for _ in range(self.repeats):
+            for command, so_far in zip(commands, costs, strict=True):
+                if so_far and so_far[0].seconds >= _ONCE_FROM_S:
+                    continue
+                if command.fresh:
+                    shutil.rmtree(command.fresh, ignore_errors=True)
+                    command.fresh.mkdir(parents=True)
+                so_far.append(measure(command.words, self.log(command.name), command.cwd))
+        medians = [
+            Cost(sorted(own)[len(own) // 2].seconds, max(cost.peak_mb for cost in own))
+            for own in costs
+        ]
+        for command, median, own in zip(commands, medians, costs, strict=True):
+            spread = f" ({min(own).seconds:.2f} to {max(own).seconds:.2f} s)" * (len(own) > 1)
+            self.show(command.name, f"{median}{spread}")
+        return medians
 
     def show(self, what: str, figure: object) -> None:
         print(f"  {what:<34}{figure}", flush=True)

@@ -5,10 +5,11 @@ from __future__ import annotations
 import shlex
 import sys
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from benchmarks import answers
-from benchmarks.bench import RANKTRACE, Bench
+from benchmarks.bench import RANKTRACE, Bench, Command
 from ranktrace.launch.commands import node_commands, probe_args
 from ranktrace.plan.model import Plan
 from ranktrace.programs import find_nsys
@@ -18,23 +19,24 @@ from ranktrace.worker import gpus
 
 def help_text(bench: Bench) -> None:
     """ranktrace --help"""
-    bench.at_most("time", bench.run([RANKTRACE, "--help"]).seconds, 0.3, " s")
+    (cost,) = bench.run(Command("ranktrace --help", [RANKTRACE, "--help"]))
+    bench.at_most("time", cost.seconds, 0.3, " s")
 
 
 def campaign(bench: Bench) -> None:
     """the default campaign"""
     folder, bare = bench.scratch / "campaign", bench.scratch / "bare"
-    ours = bench.run([RANKTRACE, "run"], fresh=folder, cwd=folder)
-    bench.show("ranktrace run", ours)
-    bench.at_most(
-        "again, nothing to do", bench.run([RANKTRACE, "run"], cwd=folder).seconds, 3, " s"
-    )
+    run = Command("ranktrace run", [RANKTRACE, "run"], folder, folder)
+    # This one makes the plan that the shell follows, and warms the caches for both.
+    replace(bench, repeats=1).run(run._replace(name="a first ranktrace run"))
+    (again,) = bench.run(run._replace(name="again, nothing to do", fresh=None))
+    bench.at_most("time", again.seconds, 3, " s")
     if not bench.with_peers:
         return
     results = ResultsFolder(folder / "results" / "default")
     script = "\n".join(["set -e", *map(shlex.join, _launches(Plan.read(results.plan), bare))])
-    theirs = bench.run(["bash", "-c", script], fresh=bare, cwd=bare)
-    bench.show("the same launches from a shell", theirs)
+    shell = Command("the same launches from a shell", ["bash", "-c", script], bare, bare)
+    ours, theirs = bench.run(run, shell)
     bench.at_most("time against the shell", ours.seconds / theirs.seconds, 1.25)
     published = answers.table(results.root, "measurement_summary").collect().height
     written = sum(

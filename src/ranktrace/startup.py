@@ -8,6 +8,7 @@ import os
 
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000
 _CORES_PER_ARENA = 4
+_ALLOCATOR_VARIABLE = "_RJEM_MALLOC_CONF"
 
 
 def collect_less() -> None:
@@ -23,7 +24,10 @@ def tune_libraries() -> None:
     # One thread frees what another allocated, so with an arena each polars' allocator keeps
     # returning pages and faulting new ones in.
     arenas = 1 + usable_cores() // _CORES_PER_ARENA
-    os.environ.setdefault("_RJEM_MALLOC_CONF", f"narenas:{arenas},dirty_decay_ms:2000")
+    # A parent that has imported polars passes on polars' own settings.
+    if "narenas" not in (given := os.environ.get(_ALLOCATOR_VARIABLE, "")):
+        ours = f"narenas:{arenas},dirty_decay_ms:2000"
+        os.environ[_ALLOCATOR_VARIABLE] = f"{given},{ours}".lstrip(",")
 
 
 def usable_cores() -> int:
