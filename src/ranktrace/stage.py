@@ -6,8 +6,8 @@ import os
 import signal
 import sys
 import threading
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -160,18 +160,33 @@ def _interrupt_once(*_: Any) -> None:
     raise KeyboardInterrupt
 
 
-def _end_with(owner: int) -> None:
+@contextmanager
+def _ending_with(owner: str | None) -> Iterator[None]:
     """A Snakemake that was killed outright cannot end its jobs, so they look out for it."""
+    if not owner:
+        yield
+        return
+    finished = threading.Event()
+    watcher = threading.Thread(target=_watch, args=[int(owner), finished], daemon=True)
+    watcher.start()
+    try:
+        yield
+    finally:
+        # A thread that is importing while Python exits can crash it.
+        finished.set()
+        watcher.join()
+
+
+def _watch(owner: int, finished: threading.Event) -> None:
     import psutil
 
     from ranktrace.launch.processes import is_alive
 
-    try:
+    with suppress(psutil.NoSuchProcess):
         process = psutil.Process(owner)
         while is_alive(process):
-            time.sleep(_OWNER_POLL_S)
-    except psutil.NoSuchProcess:
-        pass
+            if finished.wait(_OWNER_POLL_S):
+                return
     os.kill(os.getpid(), signal.SIGTERM)
 
 
@@ -185,11 +200,10 @@ def main(stage: str, plan_path: str, log_path: str, *arguments: str) -> int:
         # `nohup` asks for SIGHUP to be ignored.
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, _interrupt_once)
-    if owner := os.environ.get(OWNER_VARIABLE):
-        threading.Thread(target=_end_with, args=[int(owner)], daemon=True).start()
     try:
         # An interrupted job of the same name may still be cleaning up.
-        with plan.folder.locked(".".join([stage, *arguments[:1]])):
+        lock = plan.folder.locked(".".join([stage, *arguments[:1]]))
+        with _ending_with(os.environ.get(OWNER_VARIABLE)), lock:
             _STAGES[stage](plan, *arguments)
     except (RanktraceError, OSError, KeyboardInterrupt) as error:
         return report(error)

@@ -102,6 +102,13 @@ def test_the_public_folder_verifies_and_the_private_one_is_closed(checkout, resu
     assert stat.S_IMODE((results / "private").stat().st_mode) == 0o700
 
 
+def test_a_stage_leaves_no_thread_to_crash_its_exit(checkout, results):
+    code = "import sys, threading, ranktrace.stage as stage; status = stage.main(*sys.argv[1:]); sys.exit(status or threading.active_count() - 1)"
+    command = [sys.executable, "-c", code, "gate", results / "private/plan.json", os.devnull]
+    env = os.environ | {"RANKTRACE_OWNER_PID": str(os.getpid())}
+    assert subprocess.run(command, cwd=checkout, env=env).returncode == 0
+
+
 def test_a_second_run_does_nothing(checkout):
     assert "Nothing to be done" in snakemake(checkout)
     for stage in ("launch", "read", "align", "diagnose", "publish"):
