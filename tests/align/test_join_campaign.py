@@ -46,6 +46,12 @@ def test_each_call_of_the_probe_is_one_row_that_names_every_source_that_can_see_
     assert rows["sources"].n_unique() == 2
 
 
+def test_a_rank_outside_one_group_still_records_those_made_later(table):
+    recorded = table("process_groups").filter(source="worker", members="[0, 2, 3]")
+    assert sorted(recorded["rank"]) == [0, 2, 3]
+    assert "worker" not in table("instruments").filter(status="failed")["instrument"]
+
+
 def test_what_is_left_are_the_barriers_between_the_calls(table):
     rest = table("collectives").filter(~FROM_PROBE)
     assert rest["op"].unique().to_list() == ["barrier"]

@@ -36,7 +36,8 @@ class Identity:
         import torch.distributed as dist
 
         for group, ranks in list(dist.distributed_c10d._world.pg_group_ranks.items()):
-            if group.group_name in self._groups:
+            # torch also lists a number here, which stands for the groups that lack this rank.
+            if isinstance(group, int) or group.group_name in self._groups:
                 continue
             backend = str(dist.get_backend_config(group))
             used = [name for name in ("nccl", "gloo") if name in backend] or [backend]
