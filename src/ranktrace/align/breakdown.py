@@ -54,6 +54,7 @@ def _breakdown(tables: Tables) -> pl.DataFrame:
         *("source", "file", "rank", "clock", "device", "start_ns"),
         pl.when(unranked).then("pid").alias("process"),
         pl.when(unranked).then("device").alias("own_device"),
+        pl.coalesce("rank", "pid").alias("owner"),
         (pl.col("start_ns") + pl.col("duration_ns")).alias("end_ns"),
     )
     kind = pl.when("is_collective").then(_COMMUNICATION).otherwise(_COMPUTE).cast(pl.Int8)
@@ -63,7 +64,7 @@ def _breakdown(tables: Tables) -> pl.DataFrame:
             tables.scan("gpu_copies").select(*columns, kind=pl.lit(_COPY, pl.Int8)),
         ]
     ).drop_nulls("end_ns")
-    windows = [_windows(piece) for piece in _pieces(activity, "rank")]
+    windows = [_windows(piece) for piece in _pieces(activity, "owner")]
     if not windows:
         return pl.DataFrame(schema={"rank": pl.Int64})
     hidden = pl.col("compute") + pl.col("communication") - pl.col("kernels")
