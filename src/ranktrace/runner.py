@@ -22,17 +22,13 @@ from ranktrace.results_folder import take_lock
 
 _PR_SET_PDEATHSIG = 1
 _QUEUE_POLL_S = 2
-_SNAKEMAKE = (
-    "import ranktrace.startup, runpy; ranktrace.startup.collect_less(); "
-    "runpy.run_module('snakemake', run_name='__main__', alter_sys=True)"
-)
 
 
 def run_workflow(arguments: Sequence[str], on_slurm: bool) -> int:
     if on_slurm and not shutil.which("sbatch"):
         raise UsageError("--slurm needs sbatch on PATH: run it on a login node of the cluster")
     directory = Path(_value_of(arguments, "--directory", "-d") or ".").resolve()
-    snakemake = [sys.executable, "-c", _SNAKEMAKE, "--snakefile", str(SNAKEFILE)]
+    snakemake = [sys.executable, "-m", "ranktrace.snakemake_main", "--snakefile", str(SNAKEFILE)]
     # Each takes one value or none, so a stage that follows is not swallowed.
     flags = ["--rerun-incomplete", "--keep-incomplete", "--scheduler=greedy"]
     if not _value_of(arguments, "--cores", "-c"):
